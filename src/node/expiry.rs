@@ -37,15 +37,18 @@ pub(super) fn watch(node: Arc<Node>) -> impl Future<Output = ()> {
 /// `expected` holds the NQNs whose hosts may be on their way back, and until when.
 async fn tick(node: Arc<Node>, mut expected: HashMap<String, Instant>) {
     let mut failed_drives = 0;
+    // An NFS client has no connection to a version, so it counts for a while after each use.
+    let mut used_over_nfs = HashMap::new();
     loop {
         tokio::time::sleep(PERIOD).await;
         node.mend_pins(&mut failed_drives).await;
-        // An NFS client has no connection to a version, so it counts for a while after each use.
-        let used = node.exports.take_used().into_iter();
-        expected.extend(used.map(|nqn| (nqn, Instant::now() + RECONNECTION)));
+        let (now, used) = (Instant::now(), node.exports.take_used().into_iter());
+        used_over_nfs.extend(used.map(|nqn| (nqn, now + RECONNECTION)));
+        used_over_nfs.retain(|_, until| now < *until);
         let mut connected = node.target.host_counts();
-        expected.retain(|nqn, until| !connected.contains_key(nqn) && Instant::now() < *until);
-        connected.extend(expected.keys().map(|nqn| (nqn.clone(), 1)));
+        expected.retain(|nqn, until| !connected.contains_key(nqn) && now < *until);
+        let counted = expected.keys().chain(used_over_nfs.keys());
+        connected.extend(counted.map(|nqn| (nqn.clone(), 1)));
         for slot in node.slots() {
             sweep(&node, &slot, &connected).await;
         }

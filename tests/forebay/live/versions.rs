@@ -7,6 +7,7 @@ use forebay::internals::initiator::Controller;
 
 use super::*;
 use crate::mock_s3::Fault;
+use crate::nfs::client::{Client, READ};
 use crate::process::{Signal, wait_for};
 use crate::served::{MIB, Served, cache, patient};
 
@@ -22,6 +23,13 @@ fn grow(origin: &MockS3, server: &Server, key: &str) -> String {
     origin.put(key, key);
     let refreshed = json(server, "dataset refresh data");
     refreshed["previous"].as_str().unwrap().into()
+}
+
+/// As [`grow`], and waits until the version that it returns has expired.
+fn replace_and_expire(origin: &MockS3, server: &mut Server, key: &str) -> String {
+    let idle = grow(origin, server, key);
+    server.process.logged(&format!("data@{idle} has expired"));
+    idle
 }
 
 fn connect(server: &Server, version: &str) -> Controller {
@@ -189,8 +197,7 @@ fn old_versions_expire_but_not_while_a_host_has_them() {
     let _host = connect(&server, &held);
     grow(&origin, &server, "second");
     let expire_another = |server: &mut Server, key| {
-        let idle = grow(&origin, server, key);
-        server.process.logged(&format!("data@{idle} has expired"));
+        let idle = replace_and_expire(&origin, server, key);
         let left = versions(server, "data");
         assert!(left.contains(&held) && !left.contains(&idle));
     };
@@ -209,6 +216,27 @@ fn old_versions_expire_but_not_while_a_host_has_them() {
     });
     over_fabric(&server, "ls", &format!("data@{held}"), 1);
     assert_eq!(cat(&server, "data/fifth"), "fifth");
+}
+
+#[test]
+fn a_version_in_use_over_nfs_outlasts_its_last_nvme_host() {
+    let (origin, mut server) = serve("retention = '0s'\n[nfs]");
+    let held = versions(&server, "data").remove(0);
+    let host = connect(&server, &held);
+    let mut client = Client::mount(&server, "reader");
+    let file = client.find("datasets/data/first").unwrap();
+    client.open(&file, READ, 0).unwrap();
+    grow(&origin, &server, "second");
+    replace_and_expire(&origin, &mut server, "third");
+
+    drop(host);
+    wait_for("the host to leave", || {
+        server.status().hosts.is_empty().then_some(())
+    });
+    for key in ["fourth", "fifth"] {
+        replace_and_expire(&origin, &mut server, key);
+    }
+    assert!(versions(&server, "data").contains(&held));
 }
 
 #[test]
