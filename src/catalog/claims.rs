@@ -1,16 +1,13 @@
-//! Which node has which controller IDs, and which writes to each share's source.
+//! Which node has which controller IDs, and which writes to each share's source. Does no I/O.
 //!
 //! A claim never runs out, since its holder must be able to start while the catalog is down.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
 use super::document::{Document, is_name, is_text};
-use super::{Catalog, Error, report_key};
 
-const KEY: &str = "claims.json";
 /// NVMe has controller IDs up to FFEFh, which is 128 units. A node takes one or two.
 const UNIT: u16 = 511;
 const UNITS: u16 = 128;
@@ -21,7 +18,7 @@ pub struct Claims {
     /// By source.
     pub shares: BTreeMap<String, ShareClaim>,
     /// A number for each group of datasets, which changes when one of their entries has news.
-    news: BTreeMap<String, u32>,
+    pub(super) news: BTreeMap<String, u32>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -118,7 +115,7 @@ impl Claims {
         (self.shares.iter()).filter_map(move |(other, claim)| overlaps(other).then_some(claim))
     }
 
-    fn grant(&mut self, to: &Claimant) -> Granted {
+    pub(super) fn grant(&mut self, to: &Claimant) -> Granted {
         let was_lost = to.ids.is_some() && !self.nodes.contains_key(to.node);
         if !self.nodes.contains_key(to.node)
             && let Some(controller_ids) = self.free_ids(to)
@@ -166,6 +163,30 @@ impl Claims {
             has_twin: claim.is_some_and(|(_, has_twin)| has_twin),
             was_lost,
         }
+    }
+
+    /// Asks the holder to show that it runs. False if there is no such claim.
+    pub(super) fn doubt(&mut self, holding: Holding) -> bool {
+        let mut doubts = self.doubts(holding);
+        doubts.iter_mut().for_each(|doubt| **doubt = true);
+        !doubts.is_empty()
+    }
+
+    /// Whether the holder has yet to answer a [doubt](Self::doubt).
+    pub(super) fn is_doubted(&mut self, holding: Holding) -> bool {
+        self.doubts(holding).iter().all(|doubt| **doubt)
+    }
+
+    /// Takes the claims away. False if their holder has answered, and they stay.
+    pub(super) fn take_if_doubted(&mut self, holding: Holding) -> bool {
+        let is_doubted = self.is_doubted(holding);
+        if is_doubted {
+            self.shares.retain(|_, claim| !holding.covers(claim));
+            if let Holding::Node(node) = holding {
+                self.nodes.remove(node);
+            }
+        }
+        is_doubted
     }
 
     fn free_ids(&self, to: &Claimant) -> Option<Ids> {
@@ -220,83 +241,6 @@ impl Document for Claims {
             && self.nodes.keys().all(|node| is_name(node))
             && self.shares.iter().all(is_sound)
     }
-}
-
-impl Catalog {
-    pub async fn claims(&self) -> Result<Claims, Error> {
-        self.read(KEY).await
-    }
-
-    /// Costs one read if there is nothing to change. It also wakes the shelves that have news.
-    pub async fn claim(&self, claimant: &Claimant<'_>) -> Result<(Claims, Granted), Error> {
-        let outcome = self.edit(KEY, |it: &mut Claims| it.grant(claimant)).await;
-        let news = outcome.as_ref().ok().map(|(claims, _)| claims.news.clone());
-        self.news
-            .send_if_modified(|old| std::mem::replace(old, news) != *old);
-        outcome
-    }
-
-    /// Takes claims away, unless their holder shows within `wait` that it runs.
-    pub async fn revoke(&self, holding: Holding<'_>, wait: Duration) -> Result<(), Error> {
-        let doubt = |claims: &mut Claims| {
-            let mut doubts = claims.doubts(holding);
-            doubts.iter_mut().for_each(|doubt| **doubt = true);
-            !doubts.is_empty()
-        };
-        let (what, name) = match holding {
-            Holding::Node(name) => ("node", name),
-            Holding::Share(name) => ("share", name),
-        };
-        if !self.edit(KEY, doubt).await?.1 {
-            return Err(Error::Conflict(format!(
-                "the catalog has no claim for a {what} {name:?}; `forebay catalog show` lists them"
-            )));
-        }
-        let stands = |claims: &mut Claims| claims.doubts(holding).iter().all(|doubt| **doubt);
-        let deadline = tokio::time::Instant::now() + wait;
-        while tokio::time::Instant::now() < deadline && stands(&mut self.claims().await?) {
-            tokio::time::sleep(Duration::from_millis(250)).await;
-        }
-        let take = |claims: &mut Claims| {
-            let is_unanswered = stands(claims);
-            if is_unanswered {
-                claims.shares.retain(|_, claim| !holding.covers(claim));
-                if let Holding::Node(node) = holding {
-                    claims.nodes.remove(node);
-                }
-            }
-            is_unanswered
-        };
-        if !self.edit(KEY, take).await?.1 {
-            return Err(Error::Conflict(match holding {
-                Holding::Node(_) => format!("node {name} is running; stop it first"),
-                Holding::Share(_) => format!(
-                    "the node that owns {name} is running; to move the share, change its `owner` \
-                     and restart both nodes"
-                ),
-            }));
-        }
-        if let Holding::Node(node) = holding {
-            for report in [node, &format!("{node}@paths")] {
-                self.discard(&report_key(report)).await?;
-            }
-        }
-        Ok(())
-    }
-
-    /// Tells the nodes to read a dataset's entry. They do so after a while anyway.
-    pub(super) async fn announce(&self, dataset: &str) {
-        let number = fastrand::u32(..);
-        let change = |claims: &mut Claims| _ = claims.news.insert(group(dataset), number);
-        if let Err(error) = self.edit(KEY, change).await {
-            tracing::warn!("other nodes will be late to see the change to {dataset}: {error}");
-        }
-    }
-}
-
-/// One of 256, so that the news stays small.
-pub(super) fn group(dataset: &str) -> String {
-    blake3::hash(dataset.as_bytes()).to_hex()[..2].into()
 }
 
 #[cfg(test)]

@@ -1,11 +1,12 @@
 //! What the nodes of a cluster have in common, kept in a bucket or a shared directory.
 //!
-//! One `document` holds the `claims` to controller IDs and shares. Each dataset has another, its
-//! `entry`, which a node changes through a `shelf`. The node whose `turn` it is lists the source,
-//! and stores the listing in `pieces`. docs/catalog.md describes the format.
+//! One `document` holds the `claims` to controller IDs and shares, which `claiming` changes. Each
+//! dataset has another, its `entry`, which a node changes through a `shelf`. The node whose `turn`
+//! it is lists the source, and stores the listing in `pieces`. docs/catalog.md has the format.
 //!
 //! Uses `origin`, `auth` and `config`, and runs on the housekeeping threads.
 
+mod claiming;
 mod claims;
 mod document;
 mod entry;

@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
 
 use super::turn::Watch;
-use super::{Catalog, Entry, Error, Settings, Stored, claims};
+use super::{Catalog, Entry, Error, Settings, Stored, claiming};
 
 /// A node that misses more forced removals than this may put one of the versions back.
 const MOST_EVICTED: usize = 256;
@@ -32,7 +32,7 @@ impl Shelf {
 
     /// Ends when the entry may have changed since this call, or the catalog has gone or come back.
     pub fn news(&self) -> impl Future<Output = ()> + use<> {
-        let (mut news, group) = (self.catalog.news.subscribe(), claims::group(&self.name));
+        let (mut news, group) = (self.catalog.news.subscribe(), claiming::group(&self.name));
         let then = news.borrow().as_ref().map(|all| all.get(&group).copied());
         async move {
             let is_new = |now: &Option<BTreeMap<String, u32>>| {

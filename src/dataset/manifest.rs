@@ -16,7 +16,7 @@ use super::devices;
 use super::error::{Error, damage};
 use super::layout::{Layout, Scheme};
 use super::pages::{BUFFER, PAGE, Pages};
-use super::record::{MAX_FIELD, Record, Version};
+use super::record::{MAX_FIELD, ObjectVersion, Record};
 use super::shards::Shards;
 use super::table::{GUARD, NARROW_BLOCKS, Size, Table, WIDE_BLOCKS};
 use super::task::Cancel;
@@ -309,13 +309,7 @@ impl Manifest {
             let mut listing = BufReader::with_capacity(MAX_FIELD / 32, listing);
             let mut record = Record::default();
             record.read(&mut listing)?;
-            let version = Version::decode(&record.value)?;
-            Ok(Object {
-                size: version.size,
-                identity: version.identity.to_vec(),
-                modified: version.modified,
-                key: record.key,
-            })
+            Ok(ObjectVersion::decode(&record.value)?.to_object(record.key))
         };
         read().map_err(Error::at(&self.path))
     }
@@ -324,7 +318,7 @@ impl Manifest {
     pub fn keys(&self) -> impl Iterator<Item = Result<Vec<u8>, Error>> + '_ {
         let records = self.records(self.header.listing);
         let row = |(key, value): (_, Vec<u8>)| {
-            let version = Version::decode(&value).map_err(Error::at(&self.path))?;
+            let version = ObjectVersion::decode(&value).map_err(Error::at(&self.path))?;
             Ok((version.size > 0).then_some(key))
         };
         records.filter_map(move |record| record.and_then(row).transpose())

@@ -2,7 +2,9 @@
 //!
 //! `build` sorts a listing and lays it out (`layout`, `devices`, `deal`, `tree`, `directories`,
 //! `escape`) in a `manifest`, which the `store` keeps and `versions` opens. Serving needs only the
-//! `table`, `shards`, `volume`, `namespace` and `owned`. Uses `cache`, `origin` and `config`.
+//! `table`, `shards`, `volume`, `namespace` and `owned`, and NFS also `browse`.
+//!
+//! Uses `cache`, `origin` and `config`.
 
 #[cfg(test)]
 mod balance;
@@ -87,7 +89,7 @@ pub struct Dataset {
 
 impl Dataset {
     /// Opens the saved version of this name and source with no request to the origin, or else lists
-    /// the source and saves that. Dropping the future stops the work.
+    /// the source and saves that. For tests and benchmarks: a node takes the steps of [`Versions`].
     #[cfg_attr(not(feature = "internals"), allow(dead_code))]
     pub async fn open(
         name: &str,

@@ -46,7 +46,6 @@ impl Dataset {
     }
 
     /// The part of [`Self::bytes`] that it owns. An estimate for extra devices that are not shards.
-    #[allow(dead_code)]
     pub fn owned_bytes(&self) -> u64 {
         if let Some(shards) = &self.shards {
             let owned = (0..shards.stripe.shards as usize).filter(|&at| self.owned.has(at + 1));

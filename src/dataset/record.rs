@@ -54,14 +54,14 @@ fn read_field(input: &mut impl Read, field: &mut Vec<u8>, length: u32) -> io::Re
 }
 
 /// The value of a record in the listing.
-pub struct Version<'a> {
+pub struct ObjectVersion<'a> {
     pub modified: i64,
     pub size: u64,
     pub id: ObjectId,
     pub identity: &'a [u8],
 }
 
-impl<'a> Version<'a> {
+impl<'a> ObjectVersion<'a> {
     /// Encodes so that, of several versions of one key, the newest sorts first.
     pub fn encode(object: &Object, id: ObjectId, value: &mut Vec<u8>) {
         value.clear();
@@ -84,5 +84,14 @@ impl<'a> Version<'a> {
             })
         };
         split().ok_or_else(|| damage("a record is too short"))
+    }
+
+    pub fn to_object(&self, key: Vec<u8>) -> Object {
+        Object {
+            key,
+            size: self.size,
+            identity: self.identity.to_vec(),
+            modified: self.modified,
+        }
     }
 }

@@ -16,7 +16,7 @@ use super::erofs::format::{
     RawInode, SLOT,
 };
 use super::escape::{self, TakenTags};
-use super::record::{self, Version};
+use super::record::{self, ObjectVersion};
 
 /// A directory whose keys are still arriving.
 struct Directory {
@@ -104,7 +104,7 @@ impl<'a, W: Write> Tree<'a, W> {
     }
 
     /// Adds the next key, whose bytes start at this block of the table, or zero if it has none.
-    pub fn add(&mut self, key: &[u8], version: &Version, block: u64) -> io::Result<()> {
+    pub fn add(&mut self, key: &[u8], version: &ObjectVersion, block: u64) -> io::Result<()> {
         self.name_files_before(key)?;
         while !key.starts_with(&self.key[..self.deepest().key_end]) {
             self.close_directory()?;
@@ -150,7 +150,7 @@ impl<'a, W: Write> Tree<'a, W> {
     }
 
     /// Writes the inode of the latest key's file, and returns its nid.
-    fn write_file(&mut self, version: &Version, block: u64) -> io::Result<u64> {
+    fn write_file(&mut self, version: &ObjectVersion, block: u64) -> io::Result<u64> {
         let nid = self.make_room(INODE)?;
         let mut inode = RawInode::new(nid, MODE_FILE | 0o444, version.modified);
         inode.size = version.size.into();

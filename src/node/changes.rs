@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 
 use super::record::Record;
 use super::slot::Slot;
-use super::{Node, lock};
+use super::{Node, lock, some_of};
 use crate::catalog;
 use crate::config::DatasetTable;
 use crate::dataset::{Dataset, Versions, is_version};
@@ -209,7 +209,7 @@ impl Node {
         let Some(slot) = slots.get(name).cloned() else {
             let known = match slots.len() {
                 0 => "the node has none".into(),
-                _ => format!("the node has {}", some_of(slots.keys().cloned())),
+                _ => format!("the node has {}", some_of(slots.keys().cloned(), NAMED)),
             };
             return Err(Refusal::NotFound(format!("no dataset {name:?}; {known}")));
         };
@@ -227,7 +227,7 @@ impl Node {
     }
 
     pub(super) fn check_open(&self) -> Result<(), Refusal> {
-        lock(&self.expiry).as_ref().ok_or(Refusal::NotOpen)?;
+        lock(&self.upkeep).as_ref().ok_or(Refusal::NotOpen)?;
         Ok(())
     }
 
@@ -325,7 +325,7 @@ impl Node {
             Err(InUse(hosts)) => Err(Refusal::Conflict(format!(
                 "{label} has hosts connected from {}; unmount and disconnect them, or add --force, \
                  which fails their reads",
-                some_of(hosts.iter().map(|host| host.peer.to_string()))
+                some_of(hosts.iter().map(|host| host.peer.to_string()), NAMED)
             ))),
         }
     }
@@ -333,13 +333,4 @@ impl Node {
 
 fn interrupted(name: &str) -> Refusal {
     Refusal::Conflict(format!("{name} was removed meanwhile, or the node stopped"))
-}
-
-fn some_of(names: impl ExactSizeIterator<Item = String>) -> String {
-    let more = names.len().saturating_sub(NAMED);
-    let named = names.take(NAMED).collect::<Vec<_>>().join(", ");
-    match more {
-        0 => named,
-        _ => format!("{named} and {more} more"),
-    }
 }

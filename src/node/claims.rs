@@ -15,7 +15,7 @@ use serde::{Deserialize, Serialize};
 use tokio::task::spawn_blocking;
 use tokio::time::{sleep, timeout};
 
-use super::record::{Versioned, replace_durably};
+use super::versioned::{Versioned, format_of, replace_durably};
 use super::{Node, lock};
 use crate::catalog::{self, Catalog, Claimant, Claims, Ids, Shelf};
 use crate::config::{ClusterConfig, Config};
@@ -76,7 +76,7 @@ impl Held {
             Err(error) if error.kind() == ErrorKind::NotFound => return Ok(None),
             json => json.with_context(|| format!("cannot read {path:?}"))?,
         };
-        if serde_json::from_slice(&json).is_ok_and(|it: Versioned<()>| it.format > FORMAT) {
+        if format_of(&json).is_ok_and(|format| format > FORMAT) {
             bail!("{path:?} was written by a newer Forebay; upgrade, or delete it and restart");
         }
         let Ok(Versioned::<Self> {

@@ -79,7 +79,7 @@ pub struct HostMetrics {
     pub host_nqn: String,
     pub address: IpAddr,
     pub dataset: String,
-    /// `tcp` or `rdma`.
+    /// `tcp`, `rdma` or `nfs`.
     pub transport: String,
     pub io_queues: usize,
     pub reads: u64,

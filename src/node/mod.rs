@@ -1,7 +1,8 @@
 //! Start-up and shutdown: the only place that wires the other modules together.
 //!
-//! A [`Node`] can report its status from the moment that it is made. [`Node::start`] then does the
-//! steps that fail quickly (manifests, drives, ports) before the one that may take long (listing).
+//! A [`Node`] can report its status from the moment that it is made. [`Node::open`] then does the
+//! steps that fail quickly (manifests, drives, ports), and [`Node::settle`] waits for the one that
+//! may take long (listing).
 //!
 //! Each dataset has a `slot`, which holds its versions and has a `record` on disk. A task of its own
 //! lists it (`listing`), so no source waits for another. `changes` adds and removes datasets.
@@ -29,6 +30,7 @@ mod slot;
 mod startup;
 mod status;
 mod supervisor;
+mod versioned;
 
 use std::collections::BTreeMap;
 use std::net::SocketAddr;
@@ -84,8 +86,9 @@ pub struct Node {
     roster: Mutex<()>,
     allowance: Allowance,
     grants: std::sync::Mutex<Vec<Weak<preload::Grant>>>,
-    /// Set from when the ports are open until it stops. Datasets change only then.
-    expiry: std::sync::Mutex<Option<JoinHandle<()>>>,
+    /// The task that expires versions and keeps the claims, from when the ports are open until the
+    /// node stops. Datasets change only then.
+    upkeep: std::sync::Mutex<Option<JoinHandle<()>>>,
     /// Told when a dataset stops holding readiness up.
     settling: Notify,
     ready: AtomicBool,
@@ -130,7 +133,7 @@ impl Node {
             slots: Default::default(),
             roster: Mutex::default(),
             grants: Default::default(),
-            expiry: Default::default(),
+            upkeep: Default::default(),
             settling: Notify::new(),
             ready: AtomicBool::new(false),
             surveying: Arc::default(),
@@ -146,8 +149,8 @@ impl Node {
     /// Ends every listing and connection, and flushes the drives.
     pub async fn stop(&self) -> anyhow::Result<()> {
         self.ready.store(false, Ordering::Release);
-        let expiry = lock(&self.expiry).take();
-        end(expiry).await;
+        let upkeep = lock(&self.upkeep).take();
+        end(upkeep).await;
         for slot in self.slots() {
             slot.end_tasks().await;
         }
@@ -208,6 +211,16 @@ async fn end(tasks: impl IntoIterator<Item = JoinHandle<()>>) {
         task.abort();
         // It was cancelled, or its panic has been reported.
         let _ = task.await;
+    }
+}
+
+/// Spells out up to `most` names, and counts the rest.
+fn some_of(names: impl ExactSizeIterator<Item = String>, most: usize) -> String {
+    let more = names.len().saturating_sub(most);
+    let named = names.take(most).collect::<Vec<_>>().join(", ");
+    match more {
+        0 => named,
+        _ => format!("{named} and {more} more"),
     }
 }
 

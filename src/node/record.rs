@@ -4,17 +4,17 @@
 
 use std::collections::BTreeMap;
 use std::fs::{self, File};
-use std::io::{self, ErrorKind};
+use std::io;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};
 
-use anyhow::{Context, anyhow};
+use anyhow::Context;
 use serde::{Deserialize, Serialize};
 
 use super::follow::Followed;
 use super::preload::Request;
+use super::versioned::{Versioned, format_of, replace_durably};
 use crate::config::DatasetTable;
-use crate::files;
 
 const FORMAT: u32 = 1;
 pub(super) const DIRECTORY: &str = "datasets";
@@ -58,13 +58,6 @@ pub(super) enum Unreadable {
     Damaged(PathBuf, String),
 }
 
-#[derive(Serialize, Deserialize)]
-pub(super) struct Versioned<T> {
-    pub format: u32,
-    #[serde(flatten)]
-    pub content: T,
-}
-
 /// Every record in a state directory, by dataset.
 pub(super) fn read_all(
     state_dir: &Path,
@@ -92,8 +85,7 @@ impl Record {
         let damaged = |cause: String| Unreadable::Damaged(path.into(), cause);
         let json = fs::read(path).map_err(|error| damaged(error.to_string()))?;
         let malformed = |error: serde_json::Error| damaged(error.to_string());
-        let head: Versioned<()> = serde_json::from_slice(&json).map_err(malformed)?;
-        if head.format > FORMAT {
+        if format_of(&json).map_err(malformed)? > FORMAT {
             return Err(Unreadable::Newer(path.into()));
         }
         let whole: Versioned<Self> = serde_json::from_slice(&json).map_err(malformed)?;
@@ -112,24 +104,6 @@ impl Record {
         let file = (*self != Self::default()).then_some(Versioned { format, content });
         replace_durably(&path, file.as_ref())
     }
-}
-
-/// Writes a file in `state_dir` as JSON, or with no content removes it.
-pub(super) fn replace_durably(path: &Path, content: Option<&impl Serialize>) -> anyhow::Result<()> {
-    let directory = path.parent().unwrap_or(path);
-    let write = || {
-        if let Some(content) = content {
-            let json = serde_json::to_string_pretty(content)? + "\n";
-            return files::replace(path, json.as_bytes());
-        }
-        match fs::remove_file(path) {
-            Err(error) if error.kind() == ErrorKind::NotFound => {}
-            removed => removed?,
-        }
-        File::open(directory)?.sync_all()
-    };
-    let advice = "check that state_dir is writable and has free space";
-    write().map_err(|error| anyhow!("cannot save {path:?}: {error}; {advice}"))
 }
 
 impl Time {

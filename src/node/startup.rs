@@ -58,7 +58,7 @@ impl Node {
             slot.start_listing(self, relist);
         }
         let upkeep = future::join(expiry, self.clone().keep_claims());
-        *lock(&self.expiry) = Some(tokio::spawn(upkeep.map(drop)));
+        *lock(&self.upkeep) = Some(tokio::spawn(upkeep.map(drop)));
         Ok(())
     }
 

@@ -7,13 +7,11 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 use tokio::task::{JoinError, spawn_blocking};
 
-use super::census::{self, Cached};
 use super::record::Time;
 use super::slot::Slot;
-use super::{ClusterStatus, Node, Ownership, Preload, Refusal};
+use super::{ClusterStatus, Node, Ownership, Preload, Refusal, census};
 use crate::cache::{self, DriveStatus};
 use crate::config::Format;
-use crate::dataset::Dataset;
 use crate::origin::Traffic;
 use crate::target::Host;
 
@@ -203,16 +201,22 @@ impl Node {
         let cached = serving.map(|it| census::take(&current, &it.cache));
         let datasets = served.into_iter().zip(cached.unwrap_or_default());
         let usage = |name: &str| serving.map(|it| it.cache.usage(name)).unwrap_or_default();
-        let datasets = datasets.map(|((it, hosts, error), cached)| {
-            let allowed_hosts = hosts.map(|hosts| hosts.len());
-            describe(
-                &it,
-                cached,
-                self.ownership(&it),
-                usage(it.name()),
-                allowed_hosts,
-                error,
-            )
+        let datasets = datasets.map(|((dataset, hosts, error), cached)| DatasetStatus {
+            name: dataset.name().into(),
+            nqn: dataset.nqn().into(),
+            source: dataset.origin().location().into(),
+            format: dataset.format(),
+            namespaces: dataset.namespace_count(),
+            files: dataset.files(),
+            bytes: dataset.bytes(),
+            cached_bytes: cached.bytes,
+            cached_is_estimate: cached.is_estimate,
+            ownership: self.ownership(&dataset),
+            escaped: dataset.escaped_count(),
+            origin: dataset.origin().traffic(),
+            cache: usage(dataset.name()),
+            allowed_hosts: hosts.map(|hosts| hosts.len()),
+            error,
         });
         Status {
             version: crate::VERSION.into(),
@@ -234,33 +238,6 @@ impl Node {
             cache,
             hosts: self.target.hosts(),
         }
-    }
-}
-
-fn describe(
-    dataset: &Dataset,
-    cached: Cached,
-    ownership: Ownership,
-    cache: cache::Usage,
-    allowed_hosts: Option<usize>,
-    error: Option<String>,
-) -> DatasetStatus {
-    DatasetStatus {
-        name: dataset.name().into(),
-        nqn: dataset.nqn().into(),
-        source: dataset.origin().location().into(),
-        format: dataset.format(),
-        namespaces: dataset.namespace_count(),
-        files: dataset.files(),
-        bytes: dataset.bytes(),
-        cached_bytes: cached.bytes,
-        cached_is_estimate: cached.is_estimate,
-        ownership,
-        escaped: dataset.escaped_count(),
-        origin: dataset.origin().traffic(),
-        cache,
-        allowed_hosts,
-        error,
     }
 }
 

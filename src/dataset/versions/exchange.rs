@@ -12,7 +12,7 @@ use futures_util::{Stream, StreamExt, stream};
 
 use super::{Listed, Versions, source};
 use crate::dataset::error::damage;
-use crate::dataset::record::{MAX_FIELD, Record, Version};
+use crate::dataset::record::{MAX_FIELD, ObjectVersion, Record};
 use crate::dataset::store::Store;
 use crate::dataset::task::blocking;
 use crate::dataset::{Error, OpenOptions};
@@ -59,16 +59,11 @@ impl Versions {
                 Err(error) if error.kind() != ErrorKind::UnexpectedEof => return Err(error),
                 _ => break,
             }
-            let version = Version::decode(&record.value)?;
+            let version = ObjectVersion::decode(&record.value)?;
             if record.key.len().max(version.identity.len()) > MAX_FIELD {
                 return Err(damage("a record is too long"));
             }
-            objects.push(Object {
-                key: record.key.clone(),
-                size: version.size,
-                identity: version.identity.to_vec(),
-                modified: version.modified,
-            });
+            objects.push(version.to_object(record.key.clone()));
         }
         bytes.drain(..used);
         Ok(objects)

@@ -11,6 +11,7 @@ use serde::{Deserialize, Serialize};
 
 use super::Addresses;
 use super::ports::Listeners;
+use crate::node::versioned::{Versioned, format_of};
 
 const FORMAT: u32 = 1;
 /// At 16 bytes each. A drain keeps the hosts that a node had no room to name.
@@ -53,13 +54,6 @@ pub enum MemberState {
 pub(super) struct Paths {
     /// Sixteen hexadecimal digits each.
     keys: String,
-}
-
-#[derive(Serialize, Deserialize)]
-struct Envelope<T> {
-    format: u32,
-    #[serde(flatten)]
-    contents: T,
 }
 
 impl MemberState {
@@ -122,18 +116,14 @@ impl Paths {
     }
 }
 
-pub(super) fn encode(contents: &impl Serialize) -> serde_json::Result<Vec<u8>> {
+pub(super) fn encode(content: &impl Serialize) -> serde_json::Result<Vec<u8>> {
     let format = FORMAT;
-    serde_json::to_vec(&Envelope { format, contents })
+    serde_json::to_vec(&Versioned { format, content })
 }
 
 pub(super) fn decode<T: DeserializeOwned>(json: &[u8]) -> anyhow::Result<T> {
-    #[derive(Deserialize)]
-    struct Version {
-        format: u32,
-    }
     // The parser's message would quote what it found, of any length.
-    let Version { format } = serde_json::from_slice(json).ok().context("it is damaged")?;
+    let format = format_of(json).ok().context("it is damaged")?;
     ensure!(
         format == FORMAT,
         "it has format {format}, and this release reads {FORMAT}; upgrade this node"

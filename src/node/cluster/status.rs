@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 
 use super::report::{MemberState, Report};
 use crate::dataset::Dataset;
-use crate::node::Node;
+use crate::node::{Node, some_of};
 
 /// In one warning.
 const MOST_NAMES: usize = 8;
@@ -56,13 +56,9 @@ impl ClusterStatus {
         use MemberState::{Silent, Stopped, Unknown};
         let naming = |what: &str, test: fn(&Member) -> bool| {
             let names = self.members.iter().filter(|it| test(it));
-            let names = Vec::from_iter(names.map(|it| it.name.as_str()));
-            let more = match names.len().saturating_sub(MOST_NAMES) {
-                0 => String::new(),
-                count => format!(" and {count} more"),
-            };
-            let named = names[..names.len().min(MOST_NAMES)].join(", ");
-            (!names.is_empty()).then(|| format!("{what}: {named}{more}"))
+            let names = Vec::from_iter(names.map(|it| it.name.clone()));
+            (!names.is_empty())
+                .then(|| format!("{what}: {}", some_of(names.into_iter(), MOST_NAMES)))
         };
         let is_outside = self.members.iter().all(|it| it.name != self.node);
         let warnings = [

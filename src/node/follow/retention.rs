@@ -25,7 +25,7 @@ impl Follower {
         let mut heard_since = Instant::now();
         loop {
             tokio::time::sleep(TICK).await;
-            // No node can tell of its hosts during an outage, so that time is not idle.
+            // No node can tell of its hosts during an outage, so all get time to do so after it.
             if self.node.is_catalog_away() {
                 heard_since = Instant::now();
             }

@@ -68,8 +68,8 @@ impl Follower {
     }
 
     /// Call it with [`Slot::changing`] held.
-    pub(super) fn serve(&self, version: &str, it: Result<Arc<Dataset>, String>, created: Time) {
-        self.slot.serve_old(&self.node, version, it, created);
+    pub(super) fn serve(&self, version: &str, loaded: Result<Arc<Dataset>, String>, created: Time) {
+        self.slot.serve_old(&self.node, version, loaded, created);
         if let Some(dates) = self.slot.state().record.versions.get_mut(version) {
             dates.idle_since = dates.idle_since.or(dates.replaced);
         }

@@ -21,7 +21,7 @@ const MOST_REQUESTS: usize = 64;
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Wish {
-    /// None means every file, or every request.
+    /// If empty, every file or every request.
     pub globs: Vec<String>,
     pub pin: bool,
 }

@@ -245,7 +245,8 @@ impl Candidate {
         self.manifest.table_bytes()
     }
 
-    /// Reads the table, if it fits in `memory`. A version from a listing becomes the current one.
+    /// Reads the table, if it fits in `memory`. A version from a listing is saved, and becomes the
+    /// current one unless it is [set aside](Self::aside).
     pub async fn load(self, memory: u64) -> Result<Arc<Dataset>, Error> {
         let waiting = CancelOnDrop::default();
         let cancel = waiting.0.clone();
