@@ -1,5 +1,7 @@
 //! A catalog that is away, lost, damaged or unfit.
 
+use std::time::{Duration, Instant};
+
 use forebay::internals::initiator::Controller;
 use serde_json::json;
 
@@ -43,10 +45,7 @@ fn a_node_starts_while_the_catalog_is_silent_and_fills_it_again_once_it_is_lost(
     // The same state, as if its catalog had always been in this store.
     let (store, directory) = (MockS3::start(), rig.catalog.clone());
     store.hang(true);
-    rig.catalog = format!(
-        "catalog = 's3://bucket/ops'\nendpoint = '{}'",
-        store.endpoint()
-    );
+    rig.catalog = in_bucket(&store.endpoint());
     let path = a.home().join("state").join(CLAIMS);
     let saved = fs::read(&path).unwrap();
     let mut held: Value = serde_json::from_slice(&saved).unwrap();
@@ -69,6 +68,28 @@ fn a_node_starts_while_the_catalog_is_silent_and_fills_it_again_once_it_is_lost(
     let [b] = rig.start(["b"]);
     check(&b, &image);
     assert_eq!((current(&b), listings(&rig.origin)), (current(&a), 1));
+}
+
+/// With this retention, a node listens for 13 s after its start or an outage before anything expires.
+#[test]
+fn an_idle_version_does_not_expire_as_soon_as_an_outage_ends() {
+    let rig = Rig {
+        dataset: "retention = '1s'",
+        ..Rig::new()
+    };
+    let [a] = rig.start(["a"]);
+    let (old, away) = (current(&a).unwrap(), rig.home.path().join("away"));
+    let is_stored = || rig.document(ENTRY)["versions"].get(&old).is_some();
+    rig.grow(&a, "new");
+    fs::rename(rig.path(""), &away).unwrap();
+    wait_for("the outage to show", || standing(&a).error);
+    std::thread::sleep(Duration::from_secs(10));
+
+    let back = Instant::now();
+    fs::rename(away, rig.home.path().join("catalog")).unwrap();
+    wait_for("the expiry", || (!is_stored()).then_some(()));
+    let waited = back.elapsed();
+    assert!(waited > Duration::from_secs(8), "{waited:?}");
 }
 
 /// Ways to spoil a document, each with what the error must say. `change` makes it unsound.
@@ -187,10 +208,7 @@ fn a_store_that_ignores_conditions_is_refused() {
     let store = MockS3::start();
     store.inject(|request| (request.method == "PUT").then(|| Fault::Reply(200, String::new())));
     let rig = Rig {
-        catalog: format!(
-            "catalog = 's3://bucket/ops'\nendpoint = '{}'",
-            store.endpoint()
-        ),
+        catalog: in_bucket(&store.endpoint()),
         ..Rig::new()
     };
     let mut node = Server::spawn(&rig.settings("a"));

@@ -12,9 +12,9 @@ use forebay::internals::node::CatalogStatus;
 use serde_json::Value;
 use tempfile::TempDir;
 
-use crate::live::{SMALL, assert_has, listings, refused, run};
+use crate::live::{SMALL, listings, refused, run};
 use crate::mock_s3::MockS3;
-use crate::process::{Process, Server, Signal, forebay, scratch, wait_for};
+use crate::process::{Process, Server, Signal, assert_has, forebay, scratch, wait_for};
 use crate::served::{DATASET, Host, Image, dataset_table, generate, patient};
 
 /// Nothing dials these addresses: nodes do not talk, and these tests' hosts use no discovery.
@@ -90,6 +90,11 @@ impl Rig {
         run(node, "dataset refresh data");
         current(node).unwrap()
     }
+}
+
+/// For [`Rig::catalog`].
+fn in_bucket(endpoint: &str) -> String {
+    format!("catalog = 's3://bucket/ops'\nendpoint = '{endpoint}'")
 }
 
 fn current(node: &Server) -> Option<String> {

@@ -2,6 +2,7 @@
 
 use super::*;
 use crate::live::{command, versions};
+use crate::nfs::client::{Client, READ};
 use crate::process::{ACCESS_KEY, SECRET_KEY};
 use crate::servers::Minio;
 use crate::shares::relay::Relay;
@@ -70,10 +71,7 @@ fn nodes_share_one_listing_and_racing_refreshes_converge_on_minio() {
     let minio = Minio::start_as(ACCESS_KEY, SECRET_KEY, None);
     let relay = Relay::start(&minio.server.endpoint);
     let rig = Rig {
-        catalog: format!(
-            "catalog = 's3://bucket/ops/'\nendpoint = '{}'",
-            relay.endpoint
-        ),
+        catalog: in_bucket(&relay.endpoint),
         ..Rig::new()
     };
     let mut nodes = share_one_listing(&rig);
@@ -187,6 +185,37 @@ fn only_force_takes_a_version_from_the_hosts_of_another_node() {
     run(&b, &format!("dataset remove data@{old} --force"));
     until_count(&a, 1);
     until_count(&b, 1);
+}
+
+#[test]
+fn use_over_nfs_keeps_a_version_in_the_catalog() {
+    let rig = Rig {
+        dataset: "[nfs]",
+        ..Rig::new()
+    };
+    let [a, b] = rig.start(["a", "b"]);
+    let (image, old) = (survey(&b), current(&a).unwrap());
+    let mut client = Client::mount(&a, "reader");
+    let file = client.find("datasets/data/one").unwrap();
+    client.open(&file, READ, 0).unwrap();
+    wait_for_version([&a], &rig.grow(&b, "new"));
+    let stored = || rig.document(ENTRY)["versions"][&old].take();
+    wait_for("word of the client", || {
+        stored()["uses"].as_u64().filter(|&uses| uses > 0)
+    });
+
+    let (remove, upload) = (
+        format!("dataset remove data@{old}"),
+        stored()["upload"].take(),
+    );
+    refused(&a, &remove, 1, &["in use over NFS"]);
+    assert_eq!(stored()["upload"], upload);
+
+    run(&b, &remove);
+    wait_for("the version to be put back", || {
+        (stored()["upload"] != upload && versions(&b, DATASET).contains(&old)).then_some(())
+    });
+    check(&b, &image);
 }
 
 #[test]

@@ -1,8 +1,9 @@
+//! Changes to the list of members, while the nodes serve.
+
 use forebay::internals::node::PreloadState;
 
 use super::*;
 
-const ANA_CHANGED: u64 = 0x0c_0302;
 const DISCOVERY_CHANGED: u64 = 0x70_f002;
 
 #[track_caller]
@@ -49,7 +50,7 @@ fn a_change_of_members_moves_shards_and_preloads_and_is_announced() {
     assert_eq!(preloaded(&cluster.nodes[1], 8), bytes);
     assert_eq!(preloaded(&cluster.nodes[2], 0), 0);
     let outsider = command(&cluster.nodes[2], "status", 0).stdout();
-    assert_has(&outsider, "This node is not in cluster.nodes");
+    assert_has(&outsider, &["This node is not in cluster.nodes"]);
 
     cluster.until(0, "the disagreement to show", |status| {
         status.members[1..].iter().all(|it| it.disagrees)
@@ -58,7 +59,7 @@ fn a_change_of_members_moves_shards_and_preloads_and_is_announced() {
     cluster.nodes.iter().for_each(assert_reads_right);
     let first = &cluster.nodes[0];
     eventually(first, "status", 0, "cached twice: b, c");
-    assert_has(&command(first, "status", 0).stdout(), "3 of 8");
+    assert_has(&command(first, "status", 0).stdout(), &["3 of 8"]);
     for (path, text) in [
         ("/metrics", "\nforebay_cluster_disagreeing_members 2\n"),
         ("/metrics", "_owned_shards{dataset=\"imagenet\"} 3\n"),
@@ -76,7 +77,7 @@ fn a_bad_file_changes_nothing_and_other_settings_wait_for_a_restart() {
     cluster.write(0, &grown.replace("memory", "memroy"));
     cluster.hang_up(0);
     let line = cluster.nodes[0].process.logged("memroy");
-    assert_has(&line, "the node keeps its settings");
+    assert_has(&line, &["the node keeps its settings"]);
     cluster.until(0, "the fault to show", |it| it.config_error.is_some());
     assert_eq!(host.states(), "111111111");
 
@@ -92,8 +93,8 @@ fn a_bad_file_changes_nothing_and_other_settings_wait_for_a_restart() {
 
     let config = cluster.nodes[0].home().join("forebay.toml");
     let check = Process::run(forebay().args(["check", "--config"]).arg(&config), 0).stdout();
-    assert_has(&check, "b, 127.0.0.1:2");
-    assert_has(&check, "this node owns 3 of 8 shards");
+    assert_has(&check, &["b, 127.0.0.1:2"]);
+    assert_has(&check, &["this node owns 3 of 8 shards"]);
 
     let elsewhere = cluster.home.path().join("elsewhere.toml");
     fs::write(
@@ -108,7 +109,7 @@ fn a_bad_file_changes_nothing_and_other_settings_wait_for_a_restart() {
         .env("HOME", cluster.home.path());
     assert_has(
         &Process::run(&mut check, 0).stderr(),
-        "listens only on loopback",
+        &["listens only on loopback"],
     );
 
     // b's report is nonsense, and c's cannot be read at all.
@@ -118,7 +119,10 @@ fn a_bad_file_changes_nothing_and_other_settings_wait_for_a_restart() {
     cluster.until(0, "the troubles to show", |it| {
         it.members[1].error.is_some() && it.catalog_error.is_some()
     });
-    assert_has(&command(&cluster.nodes[0], "drain", 1).stderr(), "catalog");
+    assert_has(
+        &command(&cluster.nodes[0], "drain", 1).stderr(),
+        &["catalog"],
+    );
     cluster.write(0, &alone);
     cluster.hang_up(0);
     cluster.until(0, "them to clear", |it| it.warnings().is_empty());

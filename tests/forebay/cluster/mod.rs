@@ -15,11 +15,14 @@ use rustix::process::{Pid, kill_process};
 use tempfile::TempDir;
 use zerocopy::FromBytes;
 
-use crate::process::{Process, Server, Signal, forebay, scratch, wait_for, write_config};
+use crate::process::{
+    Process, Server, Signal, assert_has, forebay, scratch, wait_for, write_config,
+};
 use crate::served::patient;
 
 const NAMES: [&str; 3] = ["a", "b", "c"];
 const SHARDS: usize = 8;
+const ANA_CHANGED: u64 = 0x0c_0302;
 const HOST: &str = "nqn.2014-08.org.example:reader";
 
 /// Nodes that serve the dataset `imagenet`, whose shards' owners among a, b and c are b c a b a c b a.
@@ -127,17 +130,7 @@ fn command(server: &Server, words: &str, code: i32) -> Process {
 }
 
 fn spawn(server: &Server, words: &str) -> Process {
-    let mut command = forebay();
-    command.args(words.split_whitespace());
-    command
-        .arg("--config")
-        .arg(server.home().join("forebay.toml"));
-    Process::spawn(command.args(["--admin", &server.admin.to_string()]))
-}
-
-#[track_caller]
-fn assert_has(text: &str, part: &str) {
-    assert!(text.contains(part), "no {part:?} in:\n{text}");
+    Process::spawn(&mut crate::live::command(server, words))
 }
 
 /// One controller, which reads a log only when it is told to.

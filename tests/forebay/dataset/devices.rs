@@ -4,7 +4,6 @@ use std::ffi::OsStr;
 use std::fs;
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::FileExt;
-use std::process::Command;
 
 use forebay::internals::dataset::Geometry;
 use forebay::internals::dataset::erofs::Piece;
@@ -12,11 +11,9 @@ use forebay::internals::initiator::{Address, Disk};
 
 use super::*;
 use crate::embedded::Embedded;
-use crate::process::{Process, forebay, scratch};
+use crate::process::{forebay, scratch};
 use crate::served::{cache, patient};
 
-const MIB: u64 = 1 << 20;
-const GUARD: u64 = 512;
 /// Room for three chunks of 1 MiB and a little more.
 const SMALL: Geometry = Geometry {
     device_blocks: 1024 + 800,
@@ -125,23 +122,16 @@ pub fn check_with_fsck(dataset: &Arc<Dataset>, objects: &[Object]) {
         let bytes = fs::read(state.path().join("out").join(path)).unwrap();
         assert!(bytes == content(object, 0..object.size), "{path:?}");
     }
-    // Read-only directories would stop an ordinary user's clean-up.
-    Process::run(
-        Command::new("chmod").arg("-R").arg("u+w").arg(state.path()),
-        0,
-    );
+    make_writable(state.path());
 }
 
 #[test]
 fn the_node_finds_each_file_whole_in_its_own_volume() {
     let (objects, state) = (mixed(), scratch());
     let dataset = open_on(SMALL, state.path(), &objects).unwrap();
-    let runtime = tokio::runtime::Builder::new_current_thread()
-        .build()
-        .unwrap();
     let large = dataset.child(forebay::internals::dataset::ROOT_NID, b"large".into());
-    let large = runtime.block_on(large).unwrap().inode.nid;
-    let (files, is_end) = runtime.block_on(dataset.children(large, 0, 5)).unwrap();
+    let large = RUNTIME.block_on(large).unwrap().inode.nid;
+    let (files, is_end) = RUNTIME.block_on(dataset.children(large, 0, 5)).unwrap();
     assert!(is_end && files.len() == 5);
     for file in files {
         let key = [b"large/", &file.name[..]].concat();

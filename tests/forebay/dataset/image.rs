@@ -4,7 +4,6 @@ use std::ffi::OsStr;
 use std::fs;
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::MetadataExt;
-use std::process::Command;
 
 use super::*;
 
@@ -38,16 +37,7 @@ fn fsck_accepts_the_image_and_extracts_every_object() {
         assert_eq!(status.is_file(), object.size > 0 || object.key == b"empty");
         assert_eq!(status.mode() & 0o222, 0);
     }
-    // Read-only directories would stop an ordinary user's clean-up.
-    let mut chmod = Command::new("chmod");
-    assert!(
-        chmod
-            .args(["-R", "u+w"])
-            .arg(state.path())
-            .status()
-            .unwrap()
-            .success()
-    );
+    make_writable(state.path());
 
     image[1024 + 64] ^= 1;
     assert!(!fsck(&image, state.path(), "--extract"), "no checksum");

@@ -12,6 +12,7 @@ use std::collections::BTreeMap;
 use std::io;
 use std::ops::Range;
 use std::path::Path;
+use std::process::Command;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, LazyLock};
 use std::time::{Duration, Instant};
@@ -25,8 +26,12 @@ use futures_util::{StreamExt, TryStreamExt, stream};
 use tempfile::TempDir;
 use tokio::runtime::Runtime;
 
+use crate::process::Process;
+
 static RUNTIME: LazyLock<Runtime> = LazyLock::new(|| Runtime::new().unwrap());
 
+const MIB: u64 = 1 << 20;
+const GUARD: u64 = 512;
 const OPTIONS: OpenOptions = OpenOptions {
     memory: 64 << 20,
     relist: false,
@@ -243,4 +248,9 @@ fn escapes(dataset: &Dataset) -> BTreeMap<Vec<u8>, Vec<u8>> {
     let escapes: BTreeMap<_, _> = dataset.escaped().map(Result::unwrap).collect();
     assert_eq!(escapes.len() as u64, dataset.escaped_count());
     escapes
+}
+
+/// The read-only directories that fsck extracts would stop an ordinary user's clean-up.
+fn make_writable(directory: &Path) {
+    Process::run(Command::new("chmod").args(["-R", "u+w"]).arg(directory), 0);
 }

@@ -7,7 +7,6 @@ use forebay::internals::dataset::Geometry;
 use forebay::internals::dataset::erofs::Piece;
 
 use super::devices::pieces;
-use super::shards::MIB;
 use super::*;
 use crate::caching::bare::{Bare, Shape};
 use crate::process::scratch;

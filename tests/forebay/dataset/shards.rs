@@ -10,8 +10,6 @@ use super::*;
 use crate::fuzz::targets::dataset::seal;
 use crate::process::scratch;
 
-pub const MIB: u64 = 1 << 20;
-const GUARD: u64 = 512;
 const HEAD: u64 = 4096;
 const ROOMY: Geometry = Geometry {
     device_blocks: u32::MAX,
