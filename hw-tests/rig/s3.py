@@ -1,13 +1,11 @@
-"""A real S3 server on loopback, filled by the AWS SDK."""
+"""A real S3 server on loopback, filled by the AWS SDK.
+
+The SDK is imported where it is used, so that `hw-tests/real` runs without it.
+"""
 
 import os
 from pathlib import Path
 from typing import Any
-
-import boto3
-from boto3.s3.transfer import TransferConfig
-from botocore.config import Config
-from botocore.handlers import add_expect_header
 
 from harness.process import Server, free_port, listening
 
@@ -50,6 +48,10 @@ class S3:
         self.server.wait_until("listen", lambda: listening(self.port))
 
     def client(self) -> Any:
+        import boto3
+        from botocore.config import Config
+        from botocore.handlers import add_expect_header
+
         for name in [name for name in os.environ if name.startswith("AWS_")]:
             del os.environ[name]
         os.environ.update(CLIENT_ENV)
@@ -67,6 +69,8 @@ class S3:
 
     def upload(self, root: Path) -> None:
         """Uploads a tree under the prefix, and a neighbour that must stay out of the dataset."""
+        from boto3.s3.transfer import TransferConfig
+
         client = self.client()
         client.create_bucket(Bucket=BUCKET)
         client.put_object(Bucket=BUCKET, Key=f"{PREFIX}2/x", Body=b"outside the prefix")
