@@ -28,6 +28,34 @@ bootstrap() {
   rm -f "$1"/etc/{apt/apt.conf.d/99mmdebstrap,apt/sources.list,hostname,resolv.conf}
 }
 
+# Usage: cached_bootstrap DIR CACHE PACKAGES DPKG_CFG CLEAN
+# Runs bootstrap and then the function CLEAN. Unless CACHE is empty, the result is kept in that
+# directory, and a later call with the same packages and options only unpacks it.
+cached_bootstrap() {
+  local saved
+  saved=$2/$({ echo "$SUITE $3"; cat "$4"; } | sha256sum | cut -c-16).tar
+  if [[ $2 && -f $saved ]]; then
+    mkdir "$1"
+    tar --extract --numeric-owner --file "$saved" --directory "$1"
+    return
+  fi
+  bootstrap "$1" --include="$3" --dpkgopt="$4"
+  "$5"
+  if [[ $2 ]]; then
+    mkdir -p "$2"
+    tar --create --numeric-owner --file "$saved.new" --directory "$1" .
+    mv "$saved.new" "$saved"
+  fi
+}
+
+# Usage: install_deb DIR PACKAGE.deb
+install_deb() {
+  cp "$2" "$1/forebay.deb"
+  chroot "$1" dpkg --install /forebay.deb >/dev/null ||
+    die "Debian $SUITE does not take $2: build it there"
+  rm "$1/forebay.deb"
+}
+
 # Usage: archive DIR
 # Writes DIR to standard output as an initrd that boots into systemd.
 archive() {
