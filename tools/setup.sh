@@ -27,6 +27,8 @@ need_packages() {
   apt_get install -y --no-install-recommends "${missing[@]}" >/dev/null
 }
 
+is_debian_12() { grep -qx VERSION_CODENAME=bookworm /etc/os-release; }
+
 need_rust_components() {
   { cargo fmt --version && cargo clippy --version; } &>/dev/null ||
     rustup component add rustfmt clippy

@@ -58,7 +58,7 @@ class Mount(Disk):
         node.sh(f"forebay dataset add added /usr/share/forebay --config {CONFIG}")
         identity = "cat /var/lib/forebay/admin-token"
         token, before = node.sh(identity), node.wait_until_served()
-        fetched, process = self._node.meter.received, node.service("InvocationID")
+        fetched, process = node.meter.received, node.service("InvocationID")
 
         reader = FileReader(self._guest, f"{DIRECTORY}/{max(SIZES)}", f"{EXPECTED}/{max(SIZES)}")
         reader.wait_for_a_whole_pass()
@@ -69,7 +69,7 @@ class Mount(Disk):
 
         expect(node.sh("dpkg-query --show --showformat '${Version}' forebay"), NEW, "version")
         require(node.service("InvocationID") != process, "the old process still runs")
-        expect(self._node.meter.received - fetched, 0, "bytes from S3 since the upgrade")
+        expect(node.meter.received - fetched, 0, "bytes from S3 since the upgrade")
         after = node.wait_until_served()
         names = [{it["name"]: it["nqn"] for it in status["datasets"]} for status in (before, after)]
         expect(names[1], names[0], "datasets")

@@ -44,7 +44,7 @@ class Machine(Guest):
         for port, inside in [(self._ssh_port, 22), (self.port, 4420)]:
             network.append(f"hostfwd=tcp:127.0.0.1:{port}-:{inside}")
         network.append(f"guestfwd=tcp:{STORE}-cmd:socat -b65536 - TCP:127.0.0.1:{self.meter.port}")
-        # One CPU, since the emulator has crashed with more.
+        # One CPU, since the emulator can crash with more.
         self._command = (
             f"""
             qemu-system-x86_64 -nodefaults -no-user-config -no-reboot -display none -smp 1 -m 2048
@@ -97,7 +97,7 @@ class Machine(Guest):
     def _lets_in(self) -> bool:
         # Each attempt takes CPU from the boot.
         time.sleep(2)
-        return self.attempt("true")[0] == 0
+        return self.succeeds("true")
 
     def reboot(self, options: list[str]) -> None:
         """Starts it again with more devices."""

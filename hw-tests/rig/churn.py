@@ -5,17 +5,6 @@ from rig.context import expect
 from rig.guest_node import PORT, GuestNode
 
 CYCLES = 100
-# A cycle may end while the kernel is still looking for partitions on its new disk. Readers of
-# other disks report their own errors.
-SCAN_CUT_SHORT = [
-    r"no available path - failing I/O",
-    r"Buffer I/O error on dev \S+, logical block \d, async page read",
-    r"I/O error, dev \S+, sector \d\d? ",
-    r"unable to read (RDB block|partition table)",
-    r"ldm_validate_partition_table",
-    r"partition table beyond EOD",
-    r"attempt to access beyond end of device",
-]
 
 
 def holdings(node: GuestNode) -> dict[str, int]:

@@ -32,7 +32,7 @@ class Disk:
 
     def _find(self, pattern: str, field: int) -> str:
         script = f"grep -lx {self.nqn} {pattern} | cut -d/ -f{field}"
-        wait_until(f"{pattern} to name {self.nqn}", lambda: self._guest.attempt(script)[0] == 0)
+        wait_until(f"{pattern} to name {self.nqn}", lambda: self._guest.succeeds(script))
         return "/dev/" + self._guest.sh(script).strip()
 
     def attribute(self, name: str) -> str:

@@ -14,6 +14,7 @@ HW_TESTS = Path(__file__).resolve().parent.parent
 # The host's loopback, as the guest sees it.
 HOST = "10.0.2.2"
 AS_USER = "setpriv --reuid 65534 --regid 65534 --clear-groups env -C /tmp HOME=/tmp"
+LITTLE_MEMLOCK = "prlimit --memlock=8388608 setpriv --bounding-set -ipc_lock"
 
 # Far above what they take, so that only a hang reaches these limits.
 BOOT_SECONDS = 300
@@ -61,6 +62,9 @@ class Guest:
             console = tail(self._console.read_text(errors="replace"))
             raise Failure(f"the guest did not finish `{script}`: {error}\n{console}") from error
         return status, output, errors
+
+    def succeeds(self, script: str) -> bool:
+        return self.attempt(script)[0] == 0
 
     def sh(self, script: str) -> str:
         """Runs a script that must succeed, and returns its output."""

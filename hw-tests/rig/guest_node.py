@@ -76,6 +76,10 @@ class GuestNode:
             expect(status, 0, f"the node's exit status, after\n{tail(self.log())}\n")
             require("panicked" not in self.log(), tail(self.log()))
 
+    def add_tcp_address(self, address: str) -> None:
+        """From its next start, it listens there too."""
+        self.guest.sh(f"""sed -i 's/^tcp = \\[/&"{address}:{PORT}", /' {self.config}""")
+
     def start(self) -> None:
         self.guest.sh(f"""
             cd {self.home}; rm -f pid status; : >out
@@ -96,7 +100,7 @@ class GuestNode:
         return int(self.guest.sh(f"cat {self.home}/status"))
 
     def is_running(self) -> bool:
-        return self.guest.attempt(f"test -s {self.home}/status")[0] != 0
+        return not self.guest.succeeds(f"test -s {self.home}/status")
 
     @property
     def pid(self) -> int:

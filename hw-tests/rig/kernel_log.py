@@ -1,4 +1,4 @@
-"""Finds the errors in a guest's kernel log."""
+"""Finds the errors in a guest's kernel log, and names those that several suites provoke."""
 
 import re
 
@@ -23,6 +23,34 @@ HARMLESS = [
     r"long keepalive RTT",
     # The answer to --ctrl-loss-tmo=-1.
     r"will reconnect forever",
+]
+
+# What the host says while its target is away.
+RECONNECTING = [
+    r"starting error recovery",
+    r"Reconnecting in \d+ seconds",
+    r"Failed reconnect attempt",
+    r"failed to connect",
+    r"failed to (send request|receive icresp|initialize connection)",
+    r"receive failed",
+    r"no usable path - requeuing I/O",
+    r"\(sct 0x3 / sc 0x7[01]\)",
+]
+# A disconnect finds the node gone.
+DISCONNECTING = [r"Property Set error"]
+# A connection may end while the kernel is still looking for partitions on its new disk.
+NO_PARTITION_TABLE = [
+    r"unable to read (RDB block|partition table)",
+    r"ldm_validate_partition_table",
+    r"partition table beyond EOD",
+    r"attempt to access beyond end of device",
+]
+# The same, with the reads that failed. Readers of other disks report their own errors.
+SCAN_CUT_SHORT = [
+    r"no available path - failing I/O",
+    r"Buffer I/O error on dev \S+, logical block \d, async page read",
+    r"I/O error, dev \S+, sector \d\d? ",
+    *NO_PARTITION_TABLE,
 ]
 
 

@@ -13,7 +13,7 @@ def rdma_address(guest: Guest) -> str:
     """Loads the host's driver, and returns an address that an RDMA device has."""
     # In this order, users hear of a removal before soft-RoCE waits for them to close the device.
     guest.sh("modprobe -a ib_uverbs rdma_ucm nvme-rdma")
-    if guest.attempt(f"test -e /sys/class/infiniband/{SOFT_DEVICE}")[0] != 0:
+    if not guest.succeeds(f"test -e /sys/class/infiniband/{SOFT_DEVICE}"):
         add_soft_roce(guest, SOFT_DEVICE, SOFT_ADDRESS)
     return SOFT_ADDRESS
 

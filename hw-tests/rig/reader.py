@@ -1,6 +1,9 @@
 """A job that must not notice what happens to the target."""
 
 from harness.process import wait_until
+from rig.context import Rig
+from rig.disk import Disk
+from rig.fixtures import EXPECTED
 from rig.guest import Guest
 
 
@@ -35,3 +38,11 @@ class FileReader:
             timeout 120 sh -c 'until [ -e stopped ]; do sleep 0.2; done'
             cat errors
         """)
+
+
+class TreeReader(FileReader):
+    """Reads the tree's largest file."""
+
+    def __init__(self, rig: Rig, disk: Disk) -> None:
+        name = f"sizes/{max(rig.fixtures.sizes)}"
+        super().__init__(rig.guest, f"{disk.directory}/{name}", f"{EXPECTED}/{name}")

@@ -13,6 +13,7 @@ from rig import polled
 from rig.context import Rig, Tally
 from rig.fixtures import Fixtures
 from rig.guest import Guest
+from rig.polled_node import HOME, SOURCE
 
 
 class ThisMachine(Guest):
@@ -72,7 +73,7 @@ def main() -> int:
         polled.prepare(rig, arguments.pci)
         polled.run(rig, arguments.pci, arguments.rdma)
         machine.sh(f"{rig.fixtures.forebay} drives unbind {' '.join(arguments.pci)}")
-        machine.sh(f"rm -r {polled.SOURCE} {polled.HOME}")
+        machine.sh(f"rm -r {SOURCE} {HOME}")
     return tally.finish()
 
 

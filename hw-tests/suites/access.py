@@ -9,17 +9,17 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from harness.node import Node, Settings
-from harness.process import run as execute
+from harness.process import run as run_on_host
 from harness.process import wait_until
-from rig.churn import SCAN_CUT_SHORT
 from rig.context import Rig, expect, expect_in, require
 from rig.disk import Disk, address
 from rig.fixtures import EXPECTED
 from rig.guest import HOST
 from rig.guest_node import PORT, GuestNode
+from rig.kernel_log import RECONNECTING, SCAN_CUT_SHORT
+from rig.kernel_state import authentications
 from rig.rdma import SOFT_WARNINGS, rdma_address
 from rig.tree import EXTENT, MIB
-from suites.restart import RECONNECTING
 
 KERNEL = "6.12"
 SIZES = f"{EXPECTED}/sizes"
@@ -28,7 +28,7 @@ NVMET = "/sys/kernel/config/nvmet"
 DISCOVERY = "nqn.2014-08.org.nvmexpress.discovery"
 # Each with a host ID of its own, as Linux demands.
 IDS = {name: f"00000000-0000-4000-8000-00000000000{n}" for n, name in enumerate("abc", 1)}
-SUITES = [
+HASHES_AND_GROUPS = [
     ("sha256", "null"),
     ("sha384", "ffdhe3072"),
     ("sha512", "ffdhe4096"),
@@ -65,7 +65,7 @@ def run(rig: Rig) -> None:
         check_keys(rig, node, keys)
         check_discovery(rig, node, keys)
         check_a_new_key(rig, node, keys)
-    check_suites(rig)
+    check_hashes_and_groups(rig)
     check_reference_target(rig)
     check_tunnel_and_rdma(rig)
 
@@ -74,8 +74,8 @@ def run(rig: Rig) -> None:
 def keyed_node(rig: Rig, auth: str) -> Iterator[tuple[Node, Path]]:
     """On the host. Its dataset is for `a`, which has keys, and for `b`, which has none."""
     home, forebay = Path(tempfile.mkdtemp(dir=rig.fixtures.home)), rig.fixtures.forebay
-    execute([forebay, "key", home / "a"])
-    (home / "node").write_text(execute(["nvme", "gen-dhchap-key", "--key-length", "48"]))
+    run_on_host([forebay, "key", home / "a"])
+    (home / "node").write_text(run_on_host(["nvme", "gen-dhchap-key", "--key-length", "48"]))
     tables = f"""
         hosts = ["a", "{nqn("b")}"]
         [auth]
@@ -95,12 +95,12 @@ def keyed_node(rig: Rig, auth: str) -> Iterator[tuple[Node, Path]]:
         expect(node.stop(), 0, "exit status")
 
 
-def both(keys: Path) -> list[str]:
+def read_keys(keys: Path) -> list[str]:
     return [(keys / name).read_text().strip() for name in ["a", "node"]]
 
 
 def check_keys(rig: Rig, node: Node, keys: Path) -> None:
-    guest, (key, node_key) = rig.guest, both(keys)
+    guest, (key, node_key) = rig.guest, read_keys(keys)
     for who, options in [
         ("the right key", as_host("a", key)),
         ("both keys, and digests", as_host("a", key, node_key) + " --hdr-digest --data-digest"),
@@ -114,23 +114,24 @@ def check_keys(rig: Rig, node: Node, keys: Path) -> None:
             wait_until("the host to go", lambda: not node.status()["hosts"])
     expect_in("qid 0: controller authenticated", guest.sh("dmesg"))
 
-    wrong = execute([node.binary, "key"]).strip()
+    wrong = run_on_host([node.binary, "key"]).strip()
     connect = f"nvme connect {address(node)} --nqn {node.dataset('sizes')['nqn']}"
     for who, options, kernel_says, node_says in [
         ("a wrong key", as_host("a", wrong), "failed, error -129", "its key is not the one"),
-        ("no key", as_host("a"), "qid 0: no key", ""),
-        ("a wrong node key", as_host("a", key, wrong), "controller authentication failed", ""),
+        ("no key", as_host("a"), "qid 0: no key", None),
+        ("a wrong node key", as_host("a", key, wrong), "controller authentication failed", None),
         ("an unlisted host", as_host("c"), "is not allowed", "not among the hosts of sizes"),
     ]:
         with rig.check(f"{who}: it does not connect"):
             guest.refused(f"{connect} {options}")
             expect_in(kernel_says, guest.sh("dmesg | tail -n 8"))
-            expect_in(node_says, node.server.log())
+            if node_says:
+                expect_in(node_says, node.server.log())
             expect(node.status()["hosts"], [], "hosts")
 
 
 def check_discovery(rig: Rig, node: Node, keys: Path) -> None:
-    guest, (key, node_key) = rig.guest, both(keys)
+    guest, (key, node_key) = rig.guest, read_keys(keys)
     with rig.check("discovery shows a dataset only to its hosts, and asks for their keys"):
         expect_in("forebay:sizes", guest.sh(f"nvme discover {address(node)} {as_host('b')}"))
         listed = guest.sh(f"nvme discover {address(node)} {as_host('c')}")
@@ -151,14 +152,13 @@ def check_discovery(rig: Rig, node: Node, keys: Path) -> None:
 def check_a_new_key(rig: Rig, node: Node, keys: Path) -> None:
     guest = rig.guest
     with rig.check("a mounted host takes a new key, and comes back with it after a restart"):
-        disk = Disk(guest, node, "sizes", as_host("a", *both(keys)) + " --reconnect-delay 1")
+        disk = Disk(guest, node, "sizes", as_host("a", *read_keys(keys)) + " --reconnect-delay 1")
         disk.mount()
-        execute([node.binary, "key", "--force", keys / "a"])
-        count = "dmesg | grep -c 'qid 0: controller authenticated'"
-        before = guest.sh(count)
+        run_on_host([node.binary, "key", "--force", keys / "a"])
+        before = authentications(guest)
         controller = f"/sys/class/nvme/{disk.controller.removeprefix('/dev/')}"
-        guest.sh(f"echo -n {both(keys)[0]} >{controller}/dhchap_secret")
-        wait_until("re-authentication", lambda: guest.sh(count) != before)
+        guest.sh(f"echo -n {read_keys(keys)[0]} >{controller}/dhchap_secret")
+        wait_until("re-authentication", lambda: authentications(guest) != before)
         guest.sh(f"cmp {SIZES}/{LARGE} {disk.directory}/{LARGE}")
         expect(node.stop(), 0, "exit status")
         node.start()
@@ -166,13 +166,13 @@ def check_a_new_key(rig: Rig, node: Node, keys: Path) -> None:
     rig.expected_warnings += RECONNECTING
 
 
-def check_suites(rig: Rig) -> None:
-    for digest, group in SUITES:
+def check_hashes_and_groups(rig: Rig) -> None:
+    for digest, group in HASHES_AND_GROUPS:
         with (
             rig.check(f"both sides prove themselves with {digest} and the group {group}"),
             keyed_node(rig, f'hash = "{digest}"\ndh_group = "{group}"') as (node, keys),
         ):
-            options = f"{address(node)} {as_host('a', *both(keys))} --nr-io-queues 1"
+            options = f"{address(node)} {as_host('a', *read_keys(keys))} --nr-io-queues 1"
             rig.guest.sh(f"nvme connect --nqn {node.dataset('sizes')['nqn']} {options}")
             expect_in(f"with hash hmac({digest}) dhgroup {group}", rig.guest.sh("dmesg"))
             expect([host["io_queues"] for host in node.status()["hosts"]], [1], "queues")
@@ -262,7 +262,7 @@ def check_tunnel(rig: Rig, node: GuestNode, client: str) -> None:
     with rig.check("a neighbour cannot reach the tunnel's address from outside the tunnel"):
         guest.sh(f"{client} ip route add {INSIDE} via {OUTSIDE}")
         knock = f"{client} timeout %d bash -c ': </dev/tcp/{INSIDE}/{PORT}'"
-        require(guest.attempt(knock % 2)[0] != 0, "it connected")
+        require(not guest.succeeds(knock % 2), "it connected")
         # Only the config's rule stood in its way.
         guest.sh(f"""
             ip rule add from {INSIDE} lookup main; {knock % 60}
@@ -274,7 +274,7 @@ def check_tunnel(rig: Rig, node: GuestNode, client: str) -> None:
         keys = "--dhchap-secret $(</etc/forebay/host.key)"
         guest.sh(f"{client} nvme connect {node.address('tcp')} --nqn {node.nqn('sizes')} {keys}")
         find = f"grep -lx {node.nqn('sizes')} /sys/block/nvme+([0-9])n1/device/subsysnqn"
-        wait_until("the disk", lambda: guest.attempt(find)[0] == 0)
+        wait_until("the disk", lambda: guest.succeeds(find))
         guest.sh(f"""
             mkdir -p /mnt/sizes; mount -t erofs -o ro /dev/$({find} | cut -d/ -f4) /mnt/sizes
             cmp {SIZES}/{LARGE} /mnt/sizes/{LARGE}

@@ -8,12 +8,11 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from harness.process import wait_until
-from rig.churn import SCAN_CUT_SHORT
 from rig.cluster import BYTES, DATASET, FIO_JOB, SHARDS, Cluster, write_dataset
 from rig.context import Rig, expect, require
 from rig.guest import HOST
+from rig.kernel_log import NO_PARTITION_TABLE, RECONNECTING
 from rig.reader import FileReader
-from suites.restart import RECONNECTING
 
 KERNEL = "6.1"
 MOUNT = "/mnt/spread"
@@ -31,7 +30,7 @@ def hardware(_: Path) -> list[str]:
 
 
 def run(rig: Rig) -> None:
-    rig.expected_warnings += RECONNECTING + SILENCE + SCAN_CUT_SHORT[-4:]
+    rig.expected_warnings += RECONNECTING + SILENCE + NO_PARTITION_TABLE
     with tempfile.TemporaryDirectory(dir=rig.fixtures.home) as files:
         write_dataset(Path(files))
         cluster = Cluster(rig, Path(files))
@@ -45,10 +44,12 @@ def run(rig: Rig) -> None:
         rig.guest.sh(f"{FOREBAY} umount {MOUNT}")
         expect(rig.guest.sh("ls /sys/class/nvme"), "", "the controllers")
     with rig.check("a new mount has a path to each of the four"):
-        print_costs(rig, cluster)
+        expect_four_paths(rig, cluster)
 
 
-def print_costs(rig: Rig, cluster: Cluster) -> None:
+def expect_four_paths(rig: Rig, cluster: Cluster) -> None:
+    """Mounts the dataset anew, and prints what that costs the guest."""
+
     def kernel_kib() -> int:
         rows = [it.split() for it in rig.guest.sh("cat /proc/meminfo").splitlines()]
         return sum(int(it[1]) for it in rows if it[0] in ("SUnreclaim:", "Percpu:", "VmallocUsed:"))

@@ -4,11 +4,10 @@ from pathlib import Path
 
 from rig import pci
 from rig.context import Rig, expect, expect_in, require
-from rig.guest import AS_USER
+from rig.guest import AS_USER, LITTLE_MEMLOCK
 from rig.guest_node import GuestNode
 
 KERNEL = "6.1"
-LITTLE_MEMLOCK = "prlimit --memlock=8388608 setpriv --bounding-set -ipc_lock"
 MIDDLE = "bs=1M skip=32 count=1 iflag=direct status=none"
 
 

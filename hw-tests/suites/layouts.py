@@ -17,8 +17,8 @@ from rig.guest import HOST
 from rig.tree import BLOCK, MIB
 
 GIB = 1 << 30
-SHARDS = {f"c/{n:02}": 17_000_000_000_001 + n for n in range(57)}
-SIZES = {"a": 5000, "b": (40 << 40) + 5, **SHARDS, "z": 3 * BLOCK + 1}
+HUGE_FILES = {f"c/{n:02}": 17_000_000_000_001 + n for n in range(57)}
+SIZES = {"a": 5000, "b": (40 << 40) + 5, **HUGE_FILES, "z": 3 * BLOCK + 1}
 # Where `b` goes on to its second and third devices, each of which holds 16,383 whole chunks.
 CROSSINGS = [16383 * GIB, 2 * 16383 * GIB]
 
@@ -98,14 +98,14 @@ def check_petabyte(rig: Rig, script: str) -> None:
     with rig.check("a file larger than a device reads rightly across each boundary"):
         compare(rig, [("b", at - BLOCK - 1, at + BLOCK + 1) for at in [GIB, *CROSSINGS]])
 
-    # No shard is larger than a device, so each device has the end of one.
+    # None of HUGE_FILES is larger than a device, so each device has the end of one.
     with rig.check("every device has its own bytes"):
         compare(rig, [(key, size - 100, size) for key, size in SIZES.items()])
 
     rig.expected_warnings += WITHOUT_DEVICES
     with rig.check("a mount without the extra devices gives errors, and no byte of any file"):
         disk = guest.sh("findmnt --noheadings --output SOURCE /mnt/huge; umount /mnt/huge").strip()
-        if guest.attempt(f"mount -t erofs -o ro {disk} /mnt/huge")[0] == 0:
+        if guest.succeeds(f"mount -t erofs -o ro {disk} /mnt/huge"):
             # A device's first chunk has the address of the metadata on the first disk.
             ranges = [*ends, *(("b", at, at + BLOCK) for at in [0, *CROSSINGS])]
             expect(read(rig, ranges), ["EIO"] * len(ranges), "what the reads gave")
@@ -145,7 +145,7 @@ def check_wrong_mounts(rig: Rig, disk: str, *shards: str) -> None:
     ]:
         guest.attempt("umount /mnt/tree")
         options = ",device=".join(["ro", *devices])
-        if guest.attempt(f"mount -t erofs -o {options} {disk} /mnt/tree")[0]:
+        if not guest.succeeds(f"mount -t erofs -o {options} {disk} /mnt/tree"):
             require(refusal and refusal in guest.sh("dmesg"), f"{options} did not mount")
             continue
         found = read(rig, ranges, "/mnt/tree")

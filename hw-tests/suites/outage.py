@@ -11,7 +11,7 @@ from harness.process import wait_until
 from rig.context import Rig, expect, require
 from rig.disk import Disk
 from rig.fixtures import EXPECTED
-from suites.restart import RECONNECTING
+from rig.kernel_log import RECONNECTING
 
 FULL_SECONDS = int(os.environ.get("FOREBAY_TEST_OUTAGE", "0"))
 # The target holds a miss for 20 s. With one retry, a status that the host counted would reach

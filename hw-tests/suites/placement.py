@@ -10,20 +10,19 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from harness.process import wait_until
+from rig import pci
 from rig.context import Rig, expect, expect_in, require
+from rig.guest import LITTLE_MEMLOCK
 
 KERNEL = "6.1"
 HOME = "/run/placement"
 ADDRESSES = ["10.0.2.15", "192.0.2.1"]
 DRIVE = "/dev/nvme0n1"
 POOL = "/sys/devices/system/node/node{}/hugepages/hugepages-2048kB/{}_hugepages"
-NO_LOCKING = "prlimit --memlock=8388608 setpriv --bounding-set -ipc_lock"
 
 
 def hardware(directory: Path) -> list[str]:
-    image = directory / "drive.img"
-    with image.open("wb") as file:
-        file.truncate(128 << 20)
+    image = pci.image(directory, "drive", 128)
     machine = [
         "-smp 8,sockets=2,cores=2,threads=2",
         # QEMU gives an AMD processor no threads.
@@ -93,7 +92,7 @@ def serve(rig: Rig, flags: str, wrapper: str = "") -> Iterator[Target]:
     target = Target(rig, pid)
 
     def is_running() -> bool:
-        return rig.guest.attempt(f"grep -q '^State:.[^Z]' /proc/{pid}/status")[0] == 0
+        return rig.guest.succeeds(f"grep -q '^State:.[^Z]' /proc/{pid}/status")
 
     try:
         wait_until("the target", lambda: " ready\n" in target.log() or not is_running())
@@ -121,7 +120,7 @@ def run(rig: Rig) -> None:
 
 def unprepared(rig: Rig) -> None:
     """Leaves the huge pages that the target asked for."""
-    with serve(rig, "--listen 0.0.0.0", NO_LOCKING) as target:
+    with serve(rig, "--listen 0.0.0.0", LITTLE_MEMLOCK) as target:
         with rig.check("starts with 8 MiB of memlock and no huge pages, and touches little"):
             expect_in("the memlock limit is 8.00 MiB", target.log())
             expect_in("`ulimit -l unlimited`", target.log())

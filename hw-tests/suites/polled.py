@@ -5,9 +5,9 @@ from pathlib import Path
 from harness.process import wait_until
 from rig import pci, polled
 from rig.context import Rig, expect, expect_in, require
-from rig.polled import Served, serve, tables
+from rig.kernel_log import RECONNECTING
+from rig.polled_node import Served, serve, tables
 from rig.rdma import SOFT_WARNINGS, rdma_address
-from suites.restart import RECONNECTING
 
 LARGE_BLOCKS = "logical_block_size=4096,physical_block_size=4096"
 SHAPES = ["", f",{LARGE_BLOCKS}", ",mdts=1,max_ioqpairs=2", f",{LARGE_BLOCKS},max_ioqpairs=1"]

@@ -2,13 +2,14 @@
 
 from harness.process import wait_until
 from rig import tree
-from rig.churn import CYCLES, SCAN_CUT_SHORT, connect_and_disconnect, holdings, wait_for_holdings
+from rig.churn import CYCLES, connect_and_disconnect, holdings, wait_for_holdings
 from rig.context import Rig, expect, require
 from rig.disk import Disk
 from rig.fixtures import EXPECTED
 from rig.guest_node import GuestNode, loop_drive
+from rig.kernel_log import RECONNECTING, SCAN_CUT_SHORT
 from rig.rdma import SOFT_DEVICE, SOFT_WARNINGS, add_soft_roce, rdma_address
-from suites.restart import RECONNECTING, Reader
+from rig.reader import TreeReader
 
 KERNEL = "6.1"
 SIZES = f"{EXPECTED}/sizes"
@@ -56,7 +57,7 @@ def check_churn(rig: Rig, node: GuestNode, disk: Disk) -> None:
     rig.expected_warnings += SCAN_CUT_SHORT
     with rig.check("the kernel shows the node's queue pairs"):
         require(before["qp"] >= 2 and all(before.values()), str(before))
-    reader, recoveries = Reader(rig, disk), guest.sh("dmesg").count("error recovery")
+    reader, recoveries = TreeReader(rig, disk), guest.sh("dmesg").count("error recovery")
 
     with rig.check(f"{CYCLES} connect and disconnect cycles under load leak nothing"):
         connect_and_disconnect(node, "sizes", CYCLES)
@@ -77,7 +78,7 @@ def check_churn(rig: Rig, node: GuestNode, disk: Disk) -> None:
 
 def check_restart(rig: Rig, node: GuestNode, disk: Disk) -> None:
     rig.expected_warnings += AWAY
-    reader = Reader(rig, disk)
+    reader = TreeReader(rig, disk)
     for signal, status in [("KILL", 137), ("TERM", 0)]:
         with rig.check(f"a running reader resumes after SIG{signal} and a restart"):
             expect(node.stop(signal), status, "exit status")
@@ -105,7 +106,7 @@ def check_device_removal(rig: Rig, node: GuestNode) -> None:
             timeout 60 tail --pid=$host -f /dev/null
             wait $host || (($? == 1))
         """)
-        wait_until("the removal", lambda: guest.attempt("test -e /run/removed")[0] == 0, 60)
+        wait_until("the removal", lambda: guest.succeeds("test -e /run/removed"), 60)
         guest.sh(read(over_tcp))
         add_soft_roce(guest, SOFT_DEVICE, address)
-        wait_until("the node to listen again", lambda: guest.attempt(read(over_rdma))[0] == 0)
+        wait_until("the node to listen again", lambda: guest.succeeds(read(over_rdma)))

@@ -107,7 +107,7 @@ def check_device(rig: Rig, disk: Disk) -> None:
 
     with rig.check("the device holds the same bytes in small and in large reads"):
         read = f"dd if={disk.device} iflag=direct status=none"
-        guest.sh(f"cmp <({read} bs=68k) <({read} bs=4M)")
+        guest.sh(f"{read} bs=68k | cmp - <({read} bs=4M)")
 
     fio = "fio --readonly --direct=1 --ioengine=libaio --output-format=json"
     with rig.check("fio reads the whole device, in order and at random"):

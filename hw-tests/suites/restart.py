@@ -6,27 +6,8 @@ from harness.process import wait_until
 from rig.context import Rig, expect, require
 from rig.disk import Disk
 from rig.fixtures import EXPECTED
-from rig.reader import FileReader
-
-# What the host says while its target is away.
-RECONNECTING = [
-    r"starting error recovery",
-    r"Reconnecting in \d+ seconds",
-    r"Failed reconnect attempt",
-    r"failed to connect",
-    r"failed to (send request|receive icresp|initialize connection)",
-    r"receive failed",
-    r"no usable path - requeuing I/O",
-    r"\(sct 0x3 / sc 0x7[01]\)",
-]
-
-
-class Reader(FileReader):
-    """Reads the tree's largest file."""
-
-    def __init__(self, rig: Rig, disk: Disk) -> None:
-        name = f"sizes/{max(rig.fixtures.sizes)}"
-        super().__init__(rig.guest, f"{disk.directory}/{name}", f"{EXPECTED}/{name}")
+from rig.kernel_log import RECONNECTING
+from rig.reader import TreeReader
 
 
 def run(rig: Rig) -> None:
@@ -46,7 +27,7 @@ def restart(rig: Rig, how: signal.Signals, status: int) -> None:
     fetched = meter.received
 
     with rig.check(f"a running reader resumes with the right bytes after {how.name}"):
-        reader = Reader(rig, disk)
+        reader = TreeReader(rig, disk)
         reader.wait_for_a_whole_pass()
         stopped = node.stop(how)
         wait_until("the host to miss the target", lambda: disk.attribute("state") != "live")

@@ -6,13 +6,13 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from harness.process import wait_until
-from rig import s3
+from rig import pci, s3
 from rig.context import Rig, expect, expect_in, require
 from rig.fixtures import EXPECTED
 from rig.guest import AS_USER, HOST
 
 DRIVES = 2
-DRIVE_SIZE = 128 << 20
+DRIVE_MIB = 128
 SOURCE = f"{EXPECTED}/sizes"
 DEMO = "demo --size 16MiB"
 CONFIG = "/run/forebay.toml"
@@ -20,12 +20,8 @@ LOG = "/run/serve.log"
 
 
 def hardware(home: Path) -> list[str]:
-    options = []
-    for n in range(DRIVES):
-        with (home / f"nvme{n}.img").open("wb") as image:
-            image.truncate(DRIVE_SIZE)
-        options += ["--nvme", image.name]
-    return options
+    images = [pci.image(home, f"nvme{n}", DRIVE_MIB) for n in range(DRIVES)]
+    return [word for image in images for word in ("--nvme", str(image))]
 
 
 def run(rig: Rig) -> None:
@@ -63,7 +59,7 @@ def serving(rig: Rig, arguments: str) -> Iterator[str]:
     """)
 
     def exited() -> bool:
-        return guest.attempt("test -s /run/serve.status")[0] == 0
+        return guest.succeeds("test -s /run/serve.status")
 
     try:
         wait_until("serve", lambda: exited() or "mount -t" in guest.sh("cat /run/serve.out"))

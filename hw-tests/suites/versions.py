@@ -9,11 +9,11 @@ from pathlib import Path
 from typing import Any
 
 from harness.node import Node
-from harness.process import Failure, wait_until
+from harness.process import wait_until
 from rig.context import Rig, expect, expect_in, require
 from rig.disk import Disk, address
 from rig.guest import HW_TESTS
-from suites.restart import RECONNECTING
+from rig.kernel_log import RECONNECTING
 
 DISCOVERY_NQN = "nqn.2014-08.org.nvmexpress.discovery"
 DISCOVERY_CHANGED = "NVME_AEN=0x70f002"
@@ -128,17 +128,14 @@ def change_under_a_host(rig: Rig, node: Node, source: Path) -> None:
     with rig.check("a mounted version goes only by force, and its readers fail and do not hang"):
         rig.expected_warnings += FORCED
         name = f"live@{first['version']}"
-        try:
-            dataset(node, "remove", name)
-        except Failure as refusal:
-            expect_in("--force", str(refusal))
+        expect_in("--force", node.refused("dataset", "remove", name, "--json"))
         expect(digests(old.remount()), before, "the old version")
         # A reader that has the file open, and has read none of it.
         holder = guest.sh(f"exec 3<{old.remount()}/same; sleep 600 <&3 &>/dev/null & echo $!")
         held = f"/proc/{holder.strip()}/fd/0"
         expect(dataset(node, "remove", name, "--force")["hosts"], 1, "hosts cut off")
         disk = f"/sys/block/{old.device.removeprefix('/dev/')}"
-        wait_until("the kernel to drop the disk", lambda: guest.attempt(f"test -e {disk}")[0] != 0)
+        wait_until("the kernel to drop the disk", lambda: not guest.succeeds(f"test -e {disk}"))
         read = guest.refused(f"timeout 60 head --bytes 1 {held}")
         guest.sh(f"kill {holder}")
         expect_in("Input/output error", read)

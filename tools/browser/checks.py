@@ -123,14 +123,8 @@ def run(browser: Browser, scene: Scene, shots: Path | None) -> None:
         expect(tab.row("preloads", "folder").locator(".fault")).to_contain_text("onerror=alert(1)")
         expect(tab.row("preloads", "folder").locator("code")).to_have_text(f"key{MARKUP}")
         shutil.rmtree(folder)
-        try:
-            node.command("dataset", "refresh", "folder")
-        except Failure:
-            expect(tab.row("datasets", "mnt/folder").locator(".fault")).to_contain_text(
-                "<img%20src"
-            )
-        else:
-            raise AssertionError("a directory that is gone was listed")
+        node.refused("dataset", "refresh", "folder")
+        expect(tab.row("datasets", "mnt/folder").locator(".fault")).to_contain_text("<img%20src")
         expect(tab.row("datasets", "mnt/marked")).to_contain_text(MARKUP.replace(" ", "%20"))
         expect(tab.row("hosts", "192.0.2.11")).to_contain_text(f"nqn.{MARKUP}\\u{{202e}}")
         expect(tab("#alerts")).to_contain_text("Not served: lost")

@@ -1,1 +1,4 @@
-"""Runs servers and `forebay` on this machine, for hw-tests and bench. Standard library only."""
+"""Runs servers and `forebay` on this machine, for tests and benchmarks.
+
+All but `kubernetes` need only the standard library.
+"""

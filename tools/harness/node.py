@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from harness.process import Server, free_port, pinned, run
+from harness.process import Failure, Server, free_port, pinned, run
 
 
 @dataclass(frozen=True)
@@ -97,6 +97,14 @@ class Node:
     def command(self, *words: str) -> str:
         """Runs a command that talks to the node and must succeed."""
         return run([self.binary, *words, "--config", self._config])
+
+    def refused(self, *words: str) -> str:
+        """Runs a command that must fail, and returns the complaint."""
+        try:
+            self.command(*words)
+        except Failure as failure:
+            return str(failure)
+        raise Failure(f"`forebay {' '.join(words)}` was not refused")
 
     def status(self) -> Any:
         return json.loads(self.command("status", "--json"))

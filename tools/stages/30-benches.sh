@@ -1,5 +1,5 @@
 # shellcheck shell=bash disable=SC2154
-# each Criterion benchmark once, as a test
+# a short run of each Rust benchmark, as a test
 
 stage_benches() {
   cargo test --locked --all-features --bench '*'

@@ -20,7 +20,7 @@ stage_hw() {
     server=(--s3s-fs "$cache/s3s-fs/bin/s3s-fs")
   fi
   need_model || skip 'loading a model in hw-tests: set FOREBAY_TEST_MODEL to a copy of distilgpt2'
-  if grep -qx VERSION_CODENAME=bookworm /etc/os-release && can_get_kubernetes; then
+  if is_debian_12 && can_get_kubernetes; then
     need_packages crun umoci jq mmdebstrap dpkg-dev
     need_kubernetes
   else

@@ -5,7 +5,7 @@ stage_delivery() {
   need_packages qemu-system-x86 ovmf busybox-static cpio kmod xz-utils zstd openssh-client socat \
     dpkg-dev mmdebstrap genimage mtools dosfstools e2fsprogs sudo
   need_python
-  if ! grep -qx VERSION_CODENAME=bookworm /etc/os-release || ! need_kernels 6.1; then
+  if ! is_debian_12 || ! need_kernels 6.1; then
     skip 'the package and the image: the binary must be built on Debian 12'
   elif ! can_get_minio; then
     skip 'the package and the image: install micromamba or set FOREBAY_TEST_MINIO'

@@ -7,14 +7,12 @@ from pathlib import Path
 
 from harness import kubernetes, process
 from harness.node import Node, Settings
-from rig.churn import SCAN_CUT_SHORT
 from rig.context import Rig, expect, require
 from rig.guest import HOST
+from rig.kernel_log import DISCONNECTING, RECONNECTING, SCAN_CUT_SHORT
 from rig.tree import MIB
 from suites.csi import refusals, volumes
 from suites.csi.machine import Machine
-from suites.mount import DISCONNECTING
-from suites.restart import RECONNECTING
 
 KERNEL = "6.12"
 TABLES = """

@@ -10,10 +10,10 @@ from typing import Any
 
 from harness import kubernetes
 from harness.process import Failure, run, tail, wait_until
+from rig import kernel_state
 from rig.context import Rig, expect, expect_in, require
 from rig.fixtures import EXPECTED
 from rig.guest import HW_TESTS
-from suites.mount.client import MOUNTS
 
 # Not the default, so that the chart must pass it on.
 KUBELET = "/run/kubelet"
@@ -138,7 +138,7 @@ class Machine:
         """)
 
         def is_ready() -> bool:
-            require(self.guest.attempt(f"[[ -s {HOME}/status ]]")[0], "the plugin ended")
+            require(not self._has_ended(), "the plugin ended")
             return self.log().count(READY) > earlier
 
         try:
@@ -149,8 +149,11 @@ class Machine:
 
     def stop(self, signal: str) -> int:
         self.guest.sh(f"kill -{signal} $(<{HOME}/pid)")
-        wait_until("the plugin's end", lambda: not self.guest.attempt(f"[[ -s {HOME}/status ]]")[0])
+        wait_until("the plugin's end", self._has_ended)
         return int(self.guest.sh(f"echo $(<{HOME}/status)"))
+
+    def _has_ended(self) -> bool:
+        return self.guest.succeeds(f"[[ -s {HOME}/status ]]")
 
     def log(self) -> str:
         return self.guest.sh(f"cat {HOME}/log")
@@ -221,17 +224,11 @@ class Machine:
         return self.guest.sh(f"dd if={volume['target_path']}/file iflag=direct bs=4k status=none")
 
     def connections(self, attribute: str = "state") -> list[str]:
-        """The plugin may end one at any moment, so one that cannot be read is left out."""
-        values = self.guest.sh(f"""
-            for it in /sys/class/nvme/*/{attribute}; do
-              if read -r value <$it; then echo "$value"; fi
-            done
-        """)
-        return sorted(values.splitlines())
+        return kernel_state.controllers(self.guest, attribute)
 
     def remains(self) -> list[str]:
         """Mounts, their directories, records and connections."""
-        mounts = [it for it in self.guest.sh(MOUNTS).split() if it.startswith(f"{KUBELET}/")]
+        mounts = kernel_state.mounts(self.guest, KUBELET)
         files = self.guest.sh(f"""
             shopt -s nullglob dotglob
             echo {KUBELET}/pods/*/volumes/*/data/* /run/forebay-csi/1/*

@@ -8,11 +8,11 @@ from harness.process import run as run_on_host
 from harness.process import wait_until
 from rig.context import expect, expect_in, require
 from rig.guest import HOST
+from rig.kernel_state import authentications
 from suites.csi.machine import CRUN, KUBELET, NQN, PROPAGATION, PUBLISH, UNPUBLISH, Machine, Request
 
 RED = "nqn.2026-12.org.example:red"
 KEYED = "nqn.2026-12.org.example:keyed"
-PROOFS = "dmesg | grep -c 'qid 0: controller authenticated'"
 INVALID, UNFIT = "INVALID_ARGUMENT", "FAILED_PRECONDITION"
 
 
@@ -121,9 +121,11 @@ def check_keys(machine: Machine, home: Path) -> None:
         machine.refused(red | secret(host="wrong"), "UNAUTHENTICATED", "refused")
         expect(machine.connections("dhchap_secret"), key, "the connection's key")
         run_on_host([machine.rig.fixtures.forebay, "key", "--force", home / "host.key"])
-        proofs = machine.guest.sh(PROOFS)
+        proofs = authentications(machine.guest)
         machine.publish(red | secret())
-        wait_until("the kernel to authenticate again", lambda: machine.guest.sh(PROOFS) != proofs)
+        wait_until(
+            "the kernel to authenticate again", lambda: authentications(machine.guest) != proofs
+        )
         key = secret()["secrets"]["host.key"].split()
         expect(machine.connections("dhchap_secret"), key, "the connection's key")
         expect(machine.read(red), "first", "the file")

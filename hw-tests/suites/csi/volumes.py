@@ -7,7 +7,7 @@ from harness.process import wait_until
 from rig.context import expect, expect_in, require
 from rig.fixtures import EXPECTED
 from rig.guest import HOST
-from rig.guest_node import PORT, GuestNode
+from rig.guest_node import GuestNode
 from rig.reader import FileReader
 from rig.tree import EXTENT
 from suites.csi.machine import HOME, NAME, NQN, PUBLISH, Machine, Request
@@ -189,7 +189,7 @@ def check_new_paths(machine: Machine) -> None:
             expect(len(machine.connections()), 1, "the connections")
             machine.stop("KILL")
             node.stop()
-            guest.sh(f"""sed -i 's/^tcp = \\[/&"{SECOND}:{PORT}", /' {node.config}""")
+            node.add_tcp_address(SECOND)
             node.start()
             machine.start()
             wait_until("both paths", lambda: machine.connections() == ["live"] * 2, 300)

@@ -3,15 +3,12 @@
 import tempfile
 from pathlib import Path
 
-from rig.churn import SCAN_CUT_SHORT
 from rig.context import Rig
+from rig.kernel_log import DISCONNECTING, RECONNECTING, SCAN_CUT_SHORT
 from suites.mount import basics, follow, fstab, keys, layouts, paths, sharing, tending
 from suites.mount.client import Client
-from suites.restart import RECONNECTING
 
 KERNEL = "6.12"
-# A disconnect finds the node gone.
-DISCONNECTING = [r"Property Set error"]
 
 
 def hardware(_: Path) -> list[str]:

@@ -7,12 +7,11 @@ from pathlib import Path
 
 from harness.node import Node
 from harness.process import wait_until
+from rig import kernel_state
 from rig.context import Rig, expect
 from rig.guest import HOST
 
 # Builtins only, as programs are slow to start.
-EACH = 'for it in /sys/class/nvme/*/{}; do if read -r value <$it; then echo "$value"; fi; done'
-MOUNTS = "while read -r _ _ _ _ it _; do echo $it; done </proc/self/mountinfo"
 TENDERS = """
     for it in /proc/[0-9]*; do
       if mapfile -d '' words 2>/dev/null <$it/cmdline && [[ ${words[1]-} == tend ]]; then
@@ -75,8 +74,7 @@ class Client:
         return self.guest.refused(f"{self.forebay} {arguments}", status)
 
     def connections(self, attribute: str) -> list[str]:
-        """This attribute of each controller, sorted."""
-        return sorted(self.guest.sh(EACH.format(attribute)).splitlines())
+        return kernel_state.controllers(self.guest, attribute)
 
     def expect_connections(self, count: int) -> None:
         expect(self.connections("state"), ["live"] * count, "the connections")
@@ -88,7 +86,7 @@ class Client:
         return self.guest.sh(TENDERS).split()
 
     def mounts(self) -> list[str]:
-        return [it for it in self.guest.sh(MOUNTS).splitlines() if it.startswith("/mnt/")]
+        return kernel_state.mounts(self.guest, "/mnt")
 
     def disk(self, directory: str) -> str:
         return self.guest.sh(f"findmnt -no SOURCE {directory}").strip()

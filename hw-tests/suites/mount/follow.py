@@ -24,7 +24,7 @@ def run(client: Client) -> None:
         expect(client.read("/mnt/data"), text, "the file")
 
     def wait_for_end(process: str) -> None:
-        wait_until("the follower's end", lambda: guest.attempt(f"test -e /proc/{process}")[0] != 0)
+        wait_until("the follower's end", lambda: not guest.succeeds(f"test -e /proc/{process}"))
 
     with client.check("a followed path moves, also after a restart, and jobs keep their version"):
         guest.sh("mkdir -p /mnt/data")

@@ -8,6 +8,7 @@ from harness.process import run as run_on_host
 from harness.process import wait_until
 from rig.context import expect, expect_in, require
 from rig.guest import HOST
+from rig.kernel_state import authentications
 from rig.tree import MIB
 from suites.mount.client import Client
 
@@ -22,7 +23,6 @@ TABLES = f"""
     node_key_file = "../node"
 """
 OPTIONS = f"host-nqn={NQN},key-file=/run/host.key,node-key-file=/run/node.key"
-PROOFS = "dmesg | grep -c 'qid 0: controller authenticated'"
 
 
 def run(client: Client) -> None:
@@ -65,10 +65,10 @@ def run(client: Client) -> None:
             expect(client.read("/mnt/keyed"), client.text, "the file")
             hosts = [(it["host_nqn"], it["authenticated"]) for it in node.status()["hosts"]]
             expect(hosts, [(NQN, True)], "the node's hosts")
-            proofs = guest.sh(PROOFS)
+            proofs = authentications(guest)
             new_key("host")
             output += guest.sh(f"{mount} {OPTIONS} 2>&1")
-            wait_until("the kernel to authenticate again", lambda: guest.sh(PROOFS) != proofs)
+            wait_until("the kernel to authenticate again", lambda: authentications(guest) != proofs)
             expect(
                 client.connections("dhchap_secret"), guest.sh("cat /run/host.key").split(), "key"
             )

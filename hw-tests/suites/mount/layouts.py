@@ -6,11 +6,11 @@ from harness.process import run as run_on_host
 from rig import s3, synthetic
 from rig.context import expect_in
 from rig.fixtures import EXPECTED
-from suites.layouts import SHARDS, compare
+from suites.layouts import HUGE_FILES, compare
 from suites.mount.client import Client
 
 # A device for each, and enough that names do not sort as numbers do.
-SIZES = dict(list(SHARDS.items())[:12])
+SIZES = dict(list(HUGE_FILES.items())[:12])
 
 
 def run(client: Client) -> None:

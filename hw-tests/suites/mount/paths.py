@@ -17,7 +17,7 @@ def run(client: Client) -> None:
         mkdir /run/small; printf small >/run/small/file
     """)
     node = GuestNode(client.rig, {"small": "/run/small"}, rdma=rdma)
-    guest.sh(f"""sed -i 's/^tcp = \\[/&"{SECOND}:{PORT}", /' {node.config}""")
+    node.add_tcp_address(SECOND)
     with node:
         check_paths(client, rdma)
 
