@@ -6,7 +6,7 @@ use http::header::{IF_MATCH, IF_UNMODIFIED_SINCE, RANGE};
 use http::request::Builder;
 use http::{HeaderMap, HeaderName, HeaderValue, Request, Response};
 use jiff::Timestamp;
-use jiff::fmt::rfc2822::{DateTimeParser, DateTimePrinter};
+use jiff::fmt::rfc2822::DateTimePrinter;
 
 use super::http::header;
 use super::retry::Reply;
@@ -144,12 +144,8 @@ impl<'a> Validator<'a> {
                     .map(|tag| Validator::etag(tag.as_bytes())),
             ),
             Self::Modified(_) => {
-                let date = header(headers, "last-modified");
-                let time = date.and_then(|date| DateTimeParser::new().parse_timestamp(date).ok());
-                (
-                    "Last-Modified",
-                    time.map(|time| Validator::Modified(time.as_second())),
-                )
+                let time = header(headers, "last-modified").and_then(text::http_date);
+                ("Last-Modified", time.map(Validator::Modified))
             }
         };
         match found {

@@ -3,6 +3,9 @@
 //! `s3`, `gcs` and `azure` each know one protocol, and make single attempts. Paging (`listing`),
 //! resumed reads (`retry`), uploads in parts (`upload`) and renewal (`credentials`) are shared.
 //!
+//! A source is opened as an [`Origin`] to read a dataset, a [`Destination`] to pack one, a [`Tree`]
+//! for a share, or [`Registers`] for a catalog. `directory` is all four for local files.
+//!
 //! Runs on the housekeeping threads, never on a reactor. Uses `config` only.
 
 mod azure;

@@ -5,7 +5,6 @@ use std::time::Duration;
 
 use http::{HeaderMap, Response, StatusCode};
 use jiff::Timestamp;
-use jiff::fmt::rfc2822::DateTimeParser;
 
 use super::http::{collect, header};
 use super::{Body, Error, text, xml};
@@ -154,11 +153,8 @@ impl Refusal {
 
     /// Whether the reply's date shows that a clock is to blame.
     pub fn is_skewed(&self) -> bool {
-        let date = header(&self.headers, "date");
-        date.and_then(|date| DateTimeParser::new().parse_timestamp(date).ok())
-            .is_some_and(|date| {
-                date.as_second().abs_diff(Timestamp::now().as_second()) >= MAX_SKEW.as_secs()
-            })
+        let date = header(&self.headers, "date").and_then(text::http_date);
+        date.is_some_and(|date| date.abs_diff(Timestamp::now().as_second()) >= MAX_SKEW.as_secs())
     }
 
     pub fn skew(&self, signature: &Signature) -> Error {

@@ -51,6 +51,17 @@ impl Backoff {
     }
 }
 
+/// Makes one attempt, which fails as transient if it takes longer than `limit`.
+pub async fn within<T>(
+    limit: Duration,
+    attempt: impl Future<Output = Result<T, Failure>>,
+) -> Result<T, Failure> {
+    timeout(limit, attempt).await.unwrap_or_else(|_| {
+        let cause = format!("no answer came within {limit:?}; check the store and the network");
+        Err(Error::Transient(cause).into())
+    })
+}
+
 /// Repeats a request until it succeeds, fails for good, or has been failing for `span`. Each
 /// attempt may take `limit`.
 pub async fn persist<T, F>(
@@ -64,10 +75,7 @@ where
 {
     let (mut backoff, mut deadline) = (Backoff::new(), None);
     loop {
-        let outcome = timeout(limit, attempt()).await.unwrap_or_else(|_| {
-            let cause = format!("no answer came within {limit:?}; check the store and the network");
-            Err(Error::Transient(cause).into())
-        });
+        let outcome = within(limit, attempt()).await;
         let Err(Failure {
             error: Error::Transient(cause),
             ..

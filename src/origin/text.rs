@@ -1,7 +1,9 @@
-//! Turns keys, and whatever a server says, into text that is safe in a URL or a log.
+//! Turns keys, and whatever a server says, into text that is safe in a URL or a log, and reads
+//! HTTP's dates.
 
 use std::fmt::Write;
 
+use jiff::fmt::rfc2822::DateTimeParser;
 use percent_encoding::{AsciiSet, CONTROLS, NON_ALPHANUMERIC, percent_encode};
 
 /// The most characters of a server's words that a message repeats.
@@ -51,6 +53,12 @@ pub fn quoted(key: &[u8]) -> String {
 pub fn excerpt(words: &str) -> String {
     let kept = words.trim().chars().take(MAX_EXCERPT);
     kept.map(|c| if c.is_control() { ' ' } else { c }).collect()
+}
+
+/// An HTTP date, in seconds since the Unix epoch.
+pub fn http_date(date: &str) -> Option<i64> {
+    let time = DateTimeParser::new().parse_timestamp(date).ok()?;
+    Some(time.as_second())
 }
 
 #[cfg(test)]

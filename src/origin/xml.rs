@@ -4,6 +4,9 @@ use quick_xml::Reader;
 use quick_xml::escape::unescape;
 use quick_xml::events::Event;
 
+/// The stores' documents nest five deep. The limit bounds the memory that another can take.
+const MAX_DEPTH: usize = 16;
+
 /// Calls `each` at the end of every element below `root`, with its path from there (such as
 /// `Contents/Key`) and its text. Fails unless the document is whole.
 ///
@@ -56,6 +59,3 @@ pub fn visit(
         }
     }
 }
-
-/// The stores' documents nest five deep. The limit bounds the memory that another can take.
-const MAX_DEPTH: usize = 16;

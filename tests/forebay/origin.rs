@@ -19,7 +19,7 @@ use forebay::internals::config::{BucketSource, Source};
 use forebay::internals::origin::{self, Destination, Error, Object, Origin};
 use futures_util::{StreamExt, TryStreamExt};
 
-use crate::mock_s3::{ENVIRONMENT, MockS3};
+use crate::mock_s3::{ENVIRONMENT, MODIFIED, MockS3};
 
 /// Keys that a client could mangle on the way.
 const AWKWARD_KEYS: [&str; 16] = [
@@ -108,6 +108,18 @@ async fn read_range(origin: &Arc<dyn Origin>, object: &Object, range: Range<u64>
 
 async fn read(origin: &Arc<dyn Origin>, object: &Object) -> Vec<u8> {
     read_range(origin, object, 0..object.size).await
+}
+
+/// Lists objects that each hold their own key, and reads them. The first is " edge ".
+async fn assert_serves_raw_keys(origin: &Arc<dyn Origin>, expected: &[&str]) -> Vec<Object> {
+    let objects = list(origin).await.unwrap();
+    assert_eq!(keys(&objects), expected);
+    for object in &objects {
+        assert_eq!(read(origin, object).await, object.key);
+        assert!(object.modified > MODIFIED);
+    }
+    assert_eq!(read_range(origin, &objects[0], 1..5).await, b"edge");
+    objects
 }
 
 /// Checks that a read fails for good, with no bytes, and with these words in its message.

@@ -2,7 +2,6 @@
 
 use bytes::Bytes;
 use http::Request;
-use jiff::fmt::rfc2822::DateTimeParser;
 use percent_encoding::percent_decode_str;
 
 use super::Container;
@@ -96,11 +95,7 @@ fn parse(document: &[u8], version_ids: bool) -> Result<Page, String> {
             "Properties/Content-Length" => blob.size = value.trim().parse().ok(),
             "Properties/Etag" => blob.etag = value,
             "Properties/ResourceType" => blob.is_directory = value == "directory",
-            "Properties/Last-Modified" => {
-                blob.modified = DateTimeParser::new()
-                    .parse_timestamp(&value)
-                    .map_or(0, jiff::Timestamp::as_second);
-            }
+            "Properties/Last-Modified" => blob.modified = text::http_date(&value).unwrap_or(0),
             "Blobs/Blob" => objects.push(std::mem::take(&mut blob).into_object()?),
             "Blobs" => has_blobs = true,
             "NextMarker" if !value.is_empty() => next = Some(value),

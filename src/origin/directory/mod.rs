@@ -91,13 +91,7 @@ impl Origin for Directory {
         }
         let choose = blocking(move || match as_file(&self.root).metadata() {
             Ok(file) if file.is_file() => {
-                let object = Object {
-                    key: Vec::new(),
-                    size: file.size(),
-                    identity: identity(&file),
-                    modified: file.mtime(),
-                };
-                Ok(stream::iter([Ok(vec![object])]).boxed())
+                Ok(stream::iter([Ok(vec![file_object(Vec::new(), &file)])]).boxed())
             }
             Ok(other) if other.is_dir() => Ok(self.walk()),
             other => Err(Error::Transient(format!(
@@ -158,7 +152,7 @@ impl Reader {
         let outcome = file.read_exact_at(&mut chunk, self.rest.start);
         // A write sets the times before it changes any data, so this check must follow the read.
         self.check(&file)?;
-        outcome.map_err(failure)?;
+        outcome.map_err(read_failure)?;
         self.rest.start += chunk.len() as u64;
         self.file = Some(file);
         Ok(chunk.into())
@@ -177,7 +171,7 @@ impl Reader {
                 io::ErrorKind::NotFound | io::ErrorKind::NotADirectory => {
                     Error::stale("was deleted")
                 }
-                _ => failure(error),
+                _ => read_failure(error),
             })
         };
         // A pipe or a device may have taken the name. `PATH` looks at it without opening it.
@@ -186,10 +180,19 @@ impl Reader {
     }
 
     fn check(&self, file: &File) -> Result<(), Error> {
-        if identity(&file.metadata().map_err(failure)?) != self.object.identity {
+        if identity(&file.metadata().map_err(read_failure)?) != self.object.identity {
             return Err(Error::stale("changed"));
         }
         Ok(())
+    }
+}
+
+fn file_object(key: Vec<u8>, file: &Metadata) -> Object {
+    Object {
+        key,
+        size: file.size(),
+        identity: identity(file),
+        modified: file.mtime(),
     }
 }
 
@@ -239,7 +242,7 @@ fn open_below(directory: impl AsFd, path: &[u8], flags: OFlags) -> io::Result<Fi
     }
 }
 
-fn failure(error: io::Error) -> Error {
+fn read_failure(error: io::Error) -> Error {
     match error.kind() {
         io::ErrorKind::PermissionDenied => {
             Error::Permanent(format!("{error}; let the user that runs Forebay read it"))

@@ -11,8 +11,8 @@ use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
 use rustix::fs::{XattrFlags, fsetxattr, lgetxattr};
 
-use super::write::{create_directories, failure, sync_parent};
-use super::{CHUNK, Directory, blocking, identity, open_root};
+use super::write::{create_directories, sync_parent, write_failure};
+use super::{CHUNK, Directory, blocking, file_object, identity, open_root};
 use crate::origin::listing::Page;
 use crate::origin::tree::{Described, Draft, Labels, RESERVED_PREFIX, Tree};
 use crate::origin::{Error, Object};
@@ -139,9 +139,9 @@ impl Directory {
             open_root(&root)?;
             let path = path?;
             if path.ancestors().skip(1).take(depth).any(Path::is_symlink) {
-                return Err(failure(linked()));
+                return Err(write_failure(linked()));
             }
-            work(&path).map_err(failure)
+            work(&path).map_err(write_failure)
         })
         .boxed()
     }
@@ -165,7 +165,7 @@ impl Directory {
             let write = move || {
                 // Holes stay holes.
                 if bytes.iter().any(|&byte| byte != 0) {
-                    file.write_all_at(&bytes, start).map_err(failure)?;
+                    file.write_all_at(&bytes, start).map_err(write_failure)?;
                 }
                 Ok(file)
             };
@@ -212,16 +212,13 @@ fn look(path: &Path) -> io::Result<Option<Metadata>> {
 
 /// None for anything but a file or a directory.
 fn object(key: &str, found: &Metadata) -> Option<Object> {
-    let (key, size, identity) = match found.file_type() {
-        kind if kind.is_dir() => (format!("{key}/"), 0, Vec::new()),
-        kind if kind.is_file() => (key.into(), found.size(), identity(found)),
-        _ => return None,
-    };
-    Some(Object {
-        key: key.into(),
-        size,
-        identity,
+    if found.is_file() {
+        return Some(file_object(key.into(), found));
+    }
+    found.is_dir().then(|| Object {
+        key: format!("{key}/").into(),
         modified: found.mtime(),
+        ..Object::default()
     })
 }
 

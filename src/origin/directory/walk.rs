@@ -10,7 +10,7 @@ use std::time::{Duration, SystemTime};
 
 use rustix::fs::{Dir, OFlags};
 
-use super::{failure, identity, open_below, open_root};
+use super::{file_object, open_below, open_root, read_failure};
 use crate::origin::{Error, Object, text};
 
 /// A page ends at this many objects, or once its keys take this many bytes.
@@ -51,7 +51,8 @@ impl Walk {
             private: private.map(|it| (it.dev(), it.ino())).collect(),
         };
         let root = open_directory(open_root(root)?, b".");
-        root.and_then(|root| walk.enter(root)).map_err(failure)?;
+        root.and_then(|root| walk.enter(root))
+            .map_err(read_failure)?;
         Ok(walk)
     }
 
@@ -75,7 +76,7 @@ impl Walk {
                 }
                 // Only root may look in there, and it is at the top of every ext4 file system.
                 Err(_) if self.key == b"lost+found" => self.skip("it is not readable"),
-                Err(error) => return Err(at(failure(error), &self.key)),
+                Err(error) => return Err(at(read_failure(error), &self.key)),
             }
         }
         if std::mem::take(&mut self.fresh) {
@@ -128,12 +129,7 @@ impl Walk {
         if found.is_file() {
             level.empty = false;
             self.fresh |= is_fresh(&found);
-            return Ok(Some(Object {
-                key: self.key.clone(),
-                size: found.size(),
-                identity: identity(&found),
-                modified: found.mtime(),
-            }));
+            return Ok(Some(file_object(self.key.clone(), &found)));
         }
         self.skip(if found.is_dir() {
             "links to directories are not followed; use a bind mount"

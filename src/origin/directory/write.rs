@@ -31,7 +31,7 @@ impl Destination for Directory {
             }
             Ok(names)
         };
-        blocking(move || list().map_err(|error| failure(error).during(&action))).boxed()
+        blocking(move || list().map_err(|error| write_failure(error).during(&action))).boxed()
     }
 
     fn write(
@@ -53,7 +53,9 @@ impl Destination for Directory {
     fn delete(self: Arc<Self>, key: String) -> BoxFuture<'static, Result<(), Error>> {
         let remove = |path: PathBuf| match fs::remove_file(&path) {
             Err(error) if error.kind() == ErrorKind::NotFound => Ok(()),
-            outcome => outcome.and_then(|()| sync_parent(&path)).map_err(failure),
+            outcome => outcome
+                .and_then(|()| sync_parent(&path))
+                .map_err(write_failure),
         };
         Box::pin(blocking(move || {
             let outcome = self.path(&key).and_then(remove);
@@ -79,23 +81,26 @@ impl Directory {
 
 async fn store(path: PathBuf, mut pieces: Pieces, if_exists: IfExists) -> Result<(), Error> {
     let beside = path.clone();
-    let mut file = blocking(move || create_beside(&beside).map_err(failure)).await?;
+    let mut file = blocking(move || create_beside(&beside).map_err(write_failure)).await?;
     loop {
         let piece = pieces.next(CHUNK).await?;
-        file = blocking(move || file.write_all(&piece).map(|()| file).map_err(failure)).await?;
+        file =
+            blocking(move || file.write_all(&piece).map(|()| file).map_err(write_failure)).await?;
         if pieces.left == 0 {
             break;
         }
     }
     blocking(move || {
-        file.as_file().sync_all().map_err(failure)?;
+        file.as_file().sync_all().map_err(write_failure)?;
         let renamed = match if_exists {
             IfExists::Fail => file.persist_noclobber(&path),
             IfExists::Replace => file.persist(&path),
         };
         match renamed.map_err(|refused| refused.error) {
             Err(error) if error.kind() == ErrorKind::AlreadyExists => Err(write::exists()),
-            renamed => renamed.and_then(|_| sync_parent(&path)).map_err(failure),
+            renamed => renamed
+                .and_then(|_| sync_parent(&path))
+                .map_err(write_failure),
         }
     })
     .await
@@ -121,7 +126,7 @@ pub(super) fn sync_parent(path: &Path) -> io::Result<()> {
     File::open(path.parent().unwrap_or(path))?.sync_all()
 }
 
-pub(super) fn failure(error: io::Error) -> Error {
+pub(super) fn write_failure(error: io::Error) -> Error {
     Error::Permanent(format!(
         "{error}; check that this user may write to the directory, and that it has room"
     ))

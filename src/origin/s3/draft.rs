@@ -4,7 +4,7 @@
 
 use std::ops::Range;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use bytes::Bytes;
 use futures_util::{StreamExt, TryStreamExt, stream};
@@ -18,7 +18,7 @@ use super::put::{completion, field, reply_etag};
 use super::{Bucket, tree};
 use crate::origin::identity::Identity;
 use crate::origin::refusal::Failure;
-use crate::origin::retry::Backoff;
+use crate::origin::retry::{Backoff, within};
 use crate::origin::tree::Draft;
 use crate::origin::upload::{ABORT_TIMEOUT, PART, REQUEST_TIMEOUT, RETRIES, part_length};
 use crate::origin::{Error, Object, range, text};
@@ -97,12 +97,11 @@ impl Job {
     async fn in_parts(self: &Arc<Self>) -> Result<String, Failure> {
         // Not retried here: a lost reply leaves an upload, which the caller tidies up first.
         let request = self.labelled(Request::post("/"));
-        let target = format!("{}?uploads=", self.path);
-        let begin = async {
-            let response = self.bucket.send_hashed(request, &target, Bytes::new());
-            field(response.await?, "InitiateMultipartUploadResult", "UploadId").await
-        };
-        let upload = format!("?uploadId={}", text::in_query(&limited(begin).await?));
+        let upload = within(
+            REQUEST_TIMEOUT,
+            self.bucket.initiate(request, &self.draft.key),
+        )
+        .await?;
         let outcome = self.finish(&upload).await;
         if outcome.is_err() {
             // The caller tidies up what this leaves.
@@ -178,7 +177,7 @@ impl Job {
     {
         let (mut backoff, mut deadline) = (Backoff::new(), None);
         loop {
-            let outcome = limited(attempt()).await;
+            let outcome = within(REQUEST_TIMEOUT, attempt()).await;
             let error = outcome.as_ref().err().map(|failure| &failure.error);
             let Some(Error::Transient(_)) = error else {
                 if outcome.is_ok() {
@@ -193,14 +192,4 @@ impl Job {
             }
         }
     }
-}
-
-async fn limited(
-    request: impl Future<Output = Result<String, Failure>>,
-) -> Result<String, Failure> {
-    let silent = |limit: Duration| {
-        let cause = format!("no answer came within {limit:?}; check the store and the network");
-        Err(Error::Transient(cause).into())
-    };
-    (timeout(REQUEST_TIMEOUT, request).await).unwrap_or_else(|_| silent(REQUEST_TIMEOUT))
 }

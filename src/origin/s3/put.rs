@@ -28,15 +28,7 @@ impl Upload for Bucket {
     }
 
     async fn begin(&self, target: &Target) -> Result<String, Failure> {
-        let request = self.change(
-            Method::POST,
-            &target.key,
-            "?uploads=",
-            IfExists::Replace,
-            Bytes::new(),
-        );
-        let id = field(request.await?, "InitiateMultipartUploadResult", "UploadId").await?;
-        Ok(format!("?uploadId={}", text::in_query(&id)))
+        self.initiate(Request::post("/"), &target.key).await
     }
 
     async fn part(&self, target: &Target, upload: &str, part: &Part) -> Result<String, Failure> {
@@ -122,10 +114,23 @@ impl Bucket {
         format!("/{}", text::in_path(&self.full_key(key)))
     }
 
+    /// Begins a multipart upload with this POST, and returns its [`upload_query`].
+    pub(super) async fn initiate(&self, request: Builder, key: &str) -> Result<String, Failure> {
+        let target = self.path(key.as_bytes()) + "?uploads=";
+        let response = self.send_hashed(request, &target, Bytes::new()).await?;
+        let id = field(response, "InitiateMultipartUploadResult", "UploadId").await?;
+        Ok(upload_query(&id))
+    }
+
     pub(super) async fn abandon(&self, key: &str, upload: &str) -> Result<(), Failure> {
         let request = self.change(Method::DELETE, key, upload, IfExists::Replace, Bytes::new());
         request.await.map(drop)
     }
+}
+
+/// What names a multipart upload in its later requests.
+pub(super) fn upload_query(id: &str) -> String {
+    format!("?uploadId={}", text::in_query(id))
 }
 
 pub(super) fn reply_etag(response: &Response<Body>) -> Result<String, Failure> {

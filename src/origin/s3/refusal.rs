@@ -47,7 +47,7 @@ pub fn explain(
         (_, "InvalidAccessKeyId" | "SignatureDoesNotMatch" | "InvalidToken" | "InvalidTokenId") => {
             Permanent(fix(
                 "check the credentials (AWS_ACCESS_KEY_ID, AWS_SECRET_ACCESS_KEY and \
-             AWS_SESSION_TOKEN, or AWS_PROFILE)",
+                 AWS_SESSION_TOKEN, or AWS_PROFILE)",
             ))
         }
         (_, "SlowDown") => Transient(fix("the store is limiting requests; try later")),

@@ -7,8 +7,8 @@ use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
 use http::header::IF_MATCH;
 use http::{HeaderMap, Method, Request, StatusCode};
-use jiff::fmt::rfc2822::DateTimeParser;
 
+use super::put::upload_query;
 use super::{Bucket, draft, list};
 use crate::origin::http::{collect, header};
 use crate::origin::identity::Identity;
@@ -91,8 +91,7 @@ impl Tree for Bucket {
     fn tidy<'a>(&'a self, key: &'a str) -> BoxFuture<'a, Result<(), Error>> {
         Box::pin(async move {
             for id in self.uploads(key).await.map_err(|failure| failure.error)? {
-                let upload = format!("?uploadId={}", text::in_query(&id));
-                match self.abandon(key, &upload).await {
+                match self.abandon(key, &upload_query(&id)).await {
                     Err(failure) if failure.refusal.status != StatusCode::NOT_FOUND => {
                         return Err(failure.error);
                     }
@@ -114,15 +113,15 @@ impl Bucket {
         };
         let headers = response.headers();
         let size = header(headers, "content-length").and_then(|length| length.parse().ok());
-        let unsized_ =
+        let no_length =
             || Error::Permanent("the reply has no length; check the store and any proxy".into());
         let modified = header(headers, "last-modified")
-            .and_then(|date| DateTimeParser::new().parse_timestamp(date).ok())
-            .map_or(0, jiff::Timestamp::as_second);
+            .and_then(text::http_date)
+            .unwrap_or(0);
         let etag = header(headers, "etag").unwrap_or_default();
         let object = Object {
             key: key.into(),
-            size: size.ok_or_else(unsized_)?,
+            size: size.ok_or_else(no_length)?,
             identity: Identity::listed(etag, modified, None).encode(),
             modified,
         };

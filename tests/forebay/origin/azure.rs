@@ -40,13 +40,7 @@ async fn raw_keys_and_conditions(azurite: &Azurite, variables: &[(&str, &str)]) 
         .iter()
         .for_each(|key| azurite.put(&format!("bucket/p +é/{key}"), &[], key.as_bytes()));
     let origin = open(azurite.0.source("p +é/"), variables);
-    let objects = list(&origin).await.unwrap();
-    assert_eq!(keys(&objects), expected);
-    for object in &objects {
-        assert_eq!(read(&origin, object).await, object.key);
-        assert!(object.modified > MODIFIED);
-    }
-    assert_eq!(read_range(&origin, &objects[0], 1..5).await, b"edge");
+    let objects = assert_serves_raw_keys(&origin, &expected).await;
     azurite.put("bucket/p +é/ edge ", &[], b" EDGE ");
     assert_unreadable(&origin, &objects[0], &["changed"]).await;
     azurite

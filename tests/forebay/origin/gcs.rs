@@ -1,6 +1,6 @@
 //! Google Cloud Storage: an emulator for the API's shape, and scripted replies for what it lacks.
 
-use forebay::internals::origin::{Destination, IfExists};
+use forebay::internals::origin::IfExists;
 use serde_json::json;
 
 use super::writes::{LARGE, assert_keeps_its_promises, write};
@@ -69,13 +69,7 @@ async fn the_emulator_lists_raw_keys_and_serves_only_the_listed_generation() {
     let origin: Arc<dyn Origin> =
         open_any(Source::Gcs(source), &[("STORAGE_EMULATOR_HOST", &host)]);
     assert!(origin.location().ends_with(&emulator.0.endpoint));
-    let objects = list(&origin).await.unwrap();
-    assert_eq!(keys(&objects), expected);
-    for object in &objects {
-        assert_eq!(read(&origin, object).await, object.key);
-        assert!(object.modified > MODIFIED);
-    }
-    assert_eq!(read_range(&origin, &objects[0], 1..5).await, b"edge");
+    let objects = assert_serves_raw_keys(&origin, &expected).await;
     emulator.put("p +é/ edge ", b" EDGE ");
     assert_unreadable(&origin, &objects[0], &["changed"]).await;
 

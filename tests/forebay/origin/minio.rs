@@ -20,12 +20,7 @@ async fn awkward_keys_conditions_and_gzip_work() {
         .iter()
         .for_each(|key| minio.put(&format!("p +é/{key}"), key.as_bytes()));
     let origin = open(minio.source("p +é/"), &[]);
-    let objects = list(&origin).await.unwrap();
-    assert_eq!(keys(&objects), expected);
-    for object in &objects {
-        assert_eq!(read(&origin, object).await, object.key);
-    }
-    assert_eq!(read_range(&origin, &objects[0], 1..5).await, b"edge");
+    let objects = assert_serves_raw_keys(&origin, &expected).await;
     minio.put("p +é/ edge ", b" EDGE ");
     assert_unreadable(&origin, &objects[0], &["changed"]).await;
 

@@ -73,7 +73,7 @@ pub async fn assert_keeps_its_promises(
 }
 
 #[tokio::test]
-async fn a_directory_keeps_them_and_takes_no_path_that_leads_out() {
+async fn a_directory_keeps_its_promises_and_takes_no_path_that_leads_out() {
     let home = tempfile::tempdir().unwrap();
     let root = home.path().join("new/place");
     let to = open_any(Source::Directory(root.clone()), &[]);
