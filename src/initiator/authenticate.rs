@@ -1,6 +1,5 @@
 //! In-band authentication of one queue, from the host's side.
 
-use super::controller::run;
 use super::{Data, Error, Queue};
 use crate::auth::{self, Keys, Names};
 use crate::nvme::auth::{BUFFER_LEN, Message, Reason};
@@ -39,20 +38,15 @@ impl Transaction<'_> {
     fn tell(&mut self, message: &Message) -> Result<(), Error> {
         let bytes = message.encode(self.id);
         let command = Fabrics::AuthSend(bytes.len() as u32).command();
-        run(
-            self.queue,
-            "Authentication Send",
-            command,
-            Data::Out(&bytes),
-        )
-        .map(drop)
+        let name = "Authentication Send";
+        self.queue.run(name, command, Data::Out(&bytes)).map(drop)
     }
 
     fn ask(&mut self, message: &Message) -> Result<Message, Error> {
         self.tell(message)?;
         let command = Fabrics::AuthReceive(BUFFER_LEN as u32).command();
         let name = "Authentication Receive";
-        match run(self.queue, name, command, Data::In(BUFFER_LEN)) {
+        match self.queue.run(name, command, Data::In(BUFFER_LEN)) {
             // Linux's target may hang up before its verdict has left.
             Err(Error::Closed) => return Err(Error::Unsupported(HUNG_UP.into())),
             outcome => outcome?,

@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 use zerocopy::{FromBytes, IntoBytes};
 
 use super::authenticate::authenticate;
-use super::{AccessLog, Address, Data, Error, Queue};
+use super::{AccessLog, Address, Data, Error, Options, Queue};
 use crate::auth::{Keys, Names};
 use crate::mutex::lock;
 use crate::nvme::admin::{Admin, HostBehavior, LogRequest, feature};
@@ -19,7 +19,6 @@ use crate::nvme::fabrics::{
 };
 use crate::nvme::identify::{self, cns};
 use crate::nvme::register::{self, Capabilities, Configuration};
-use crate::nvme::tcp::Digests;
 use crate::nvme::{Command, Status, Text, auth, format_uuid, log};
 
 /// Slots on the admin queue. With the one that a full queue leaves empty, it is the 32 entries
@@ -27,54 +26,10 @@ use crate::nvme::{Command, Status, Text, auth, format_uuid, log};
 const ADMIN_DEPTH: usize = 31;
 /// Room for any Identify answer, and for a part of any log.
 pub(super) const ADMIN_BUFFER_LEN: usize = 8192;
-/// Setting up involves no storage, so a target that is silent for this long is not going to answer.
-const SETUP_TIMEOUT: Duration = Duration::from_secs(10);
 /// The I/O queues that a host asks for. Targets grant fewer.
 const WANTED_QUEUES: u16 = 1024;
 /// The most that one command moves, whatever the target allows: 65,536 blocks of 512 bytes.
 const MAX_TRANSFER_SHIFT: u32 = 25;
-
-/// How to behave as a host.
-#[derive(Clone, Debug)]
-pub struct Options {
-    /// By default, a name made from a random host ID.
-    pub host_nqn: Option<String>,
-    /// For a target that asks. With the node's among them, a subsystem that does not is refused.
-    pub keys: Option<Keys>,
-    pub digests: Digests,
-    /// The keep-alive timeout to ask for, or zero for none.
-    pub keep_alive: Duration,
-    /// The longest silence from a target that owes an answer.
-    pub timeout: Duration,
-    /// How often a [`Disk`](super::Disk) repeats a read that failed with a retryable status.
-    pub retries: u8,
-    /// Whether to keep submission queue flow control, which costs a PDU for each read.
-    pub flow_control: bool,
-    /// Whether data may go in a command's capsule. If not, the target has to ask for it.
-    pub in_capsule: bool,
-}
-
-impl Default for Options {
-    fn default() -> Self {
-        Self {
-            host_nqn: None,
-            keys: None,
-            digests: Digests::NONE,
-            keep_alive: Duration::from_secs(30),
-            // These two are Linux's.
-            timeout: Duration::from_secs(30),
-            retries: 5,
-            flow_control: false,
-            in_capsule: true,
-        }
-    }
-}
-
-impl Options {
-    pub(super) fn setup_timeout(&self) -> Duration {
-        self.timeout.min(SETUP_TIMEOUT)
-    }
-}
 
 /// What a host needs to know to read a namespace.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -106,14 +61,7 @@ impl Controller {
         let identity: Box<identify::Controller> =
             Box::new(identify(&mut admin, cns::CONTROLLER, 0)?);
 
-        let set = |feature, value| {
-            Admin::SetFeatures {
-                feature,
-                save: false,
-                value,
-            }
-            .command(0)
-        };
+        let set = |feature, value| Admin::set_feature(feature, value).command(0);
         if identity.crdt[0] != 0 {
             // Without it, failures name no delay and are retried at once. That is no reason to stop.
             let behavior = HostBehavior {
@@ -131,7 +79,7 @@ impl Controller {
                 feature::NUMBER_OF_QUEUES,
                 feature::queues_value(WANTED_QUEUES),
             );
-            let granted = run(&mut admin, "Set Features", command, Data::None)?;
+            let granted = admin.run("Set Features", command, Data::None)?;
             granted_queues = feature::queue_pairs(granted as u32).unwrap_or(WANTED_QUEUES);
         }
         let admin = Arc::new(Mutex::new(admin));
@@ -270,23 +218,6 @@ impl Controller {
     }
 }
 
-/// Runs a command that has to succeed, and returns its result.
-pub(super) fn run(
-    queue: &mut Queue,
-    name: &'static str,
-    command: Command,
-    data: Data<'_>,
-) -> Result<u64, Error> {
-    let completion = queue.execute(command, data)?;
-    match completion.status() {
-        status if status.is_success() => Ok(completion.result.get()),
-        status => Err(Error::Command {
-            command: name,
-            status,
-        }),
-    }
-}
-
 /// A part of a log page, of up to [`ADMIN_BUFFER_LEN`] bytes.
 pub(super) fn read_log(admin: &mut Queue, log: u8, at: usize, len: usize) -> Result<&[u8], Error> {
     let request = LogRequest {
@@ -296,31 +227,18 @@ pub(super) fn read_log(admin: &mut Queue, log: u8, at: usize, len: usize) -> Res
         ..LogRequest::default()
     };
     let command = Admin::GetLogPage(request).command(0);
-    run(admin, "Get Log Page", command, Data::In(len))?;
+    admin.run("Get Log Page", command, Data::In(len))?;
     Ok(&admin.buffer(0)[..len])
 }
 
-/// Runs a command whose answer is a `T`.
-fn fetch<T: FromBytes + IntoBytes>(
-    queue: &mut Queue,
-    name: &'static str,
-    command: Command,
-) -> Result<T, Error> {
-    run(queue, name, command, Data::In(size_of::<T>()))?;
+fn identify<T: FromBytes + IntoBytes>(admin: &mut Queue, cns: u8, nsid: u32) -> Result<T, Error> {
+    let (command, len) = (Admin::identify(cns).command(nsid), size_of::<T>());
+    admin.run("Identify", command, Data::In(len))?;
     let mut answer = T::new_zeroed();
     answer
         .as_mut_bytes()
-        .copy_from_slice(&queue.buffer(0)[..size_of::<T>()]);
+        .copy_from_slice(&admin.buffer(0)[..len]);
     Ok(answer)
-}
-
-fn identify<T: FromBytes + IntoBytes>(admin: &mut Queue, cns: u8, nsid: u32) -> Result<T, Error> {
-    let command = Admin::Identify {
-        cns,
-        controller: 0,
-        command_set: identify::NVM_COMMAND_SET,
-    };
-    fetch(admin, "Identify", command.command(nsid))
 }
 
 fn names(nqn: &str, options: &Options) -> Result<ConnectData, Error> {
@@ -401,16 +319,12 @@ fn connect_queue(
 
 fn enable(admin: &mut Queue) -> Result<Capabilities, Error> {
     let mut property =
-        |command: Fabrics| run(admin, "a property command", command.command(), Data::None);
+        |command: Fabrics| admin.run("a property command", command.command(), Data::None);
     let capabilities = Capabilities(property(Fabrics::PropertyGet {
         offset: register::CAP,
         wide: true,
     })?);
-    property(Fabrics::PropertySet {
-        offset: register::CC,
-        wide: false,
-        value: Configuration::ENABLED.0.into(),
-    })?;
+    property(Fabrics::configure(Configuration::ENABLED))?;
     let deadline = Instant::now() + capabilities.timeout();
     loop {
         let status = property(Fabrics::PropertyGet {

@@ -1,8 +1,9 @@
 //! A queue's connection, over either transport.
 
+use std::io;
 use std::time::Duration;
 
-use rustix::event::PollFd;
+use rustix::event::{PollFd, Timespec};
 
 #[cfg(feature = "rdma")]
 use super::rdma;
@@ -88,10 +89,10 @@ impl Link {
             return Ok(());
         };
         if interests.peek().is_none() {
-            return first.map_or(Ok(()), |only| tcp::wait(&mut [only], timeout));
+            return first.map_or(Ok(()), |only| wait(&mut [only], timeout));
         }
         let interests: Option<Vec<_>> = [first].into_iter().chain(interests).collect();
-        interests.map_or(Ok(()), |mut all| tcp::wait(&mut all, timeout))
+        interests.map_or(Ok(()), |mut all| wait(&mut all, timeout))
     }
 
     fn interest(&self) -> Option<PollFd<'_>> {
@@ -100,5 +101,16 @@ impl Link {
             #[cfg(feature = "rdma")]
             Self::Rdma(connection) => connection.interest(),
         }
+    }
+}
+
+/// Sleeps until one of the descriptors is ready.
+pub(super) fn wait(interests: &mut [PollFd<'_>], timeout: Duration) -> Result<(), Error> {
+    let limit = Timespec::try_from(timeout).ok();
+    match rustix::io::retry_on_intr(|| rustix::event::poll(interests, limit.as_ref()))
+        .map_err(io::Error::from)?
+    {
+        0 => Err(Error::Timeout(timeout)),
+        _ => Ok(()),
     }
 }

@@ -15,6 +15,7 @@ mod error;
 mod link;
 pub mod load;
 mod multipath;
+mod options;
 mod queue;
 #[cfg(feature = "rdma")]
 mod rdma;
@@ -27,10 +28,11 @@ pub use address::{Address, Addresses};
 pub use ana::{Access, AccessLog};
 #[cfg(feature = "internals")]
 pub use authenticate::authenticate;
-pub use controller::{Controller, Namespace, Options};
+pub use controller::{Controller, Namespace};
 pub use discovery::Found;
 pub use disk::{Disk, Extent};
 pub use error::Error;
 pub use multipath::Multipath;
+pub use options::Options;
 pub use queue::{Data, Queue};
 pub use slots::Done;

@@ -125,6 +125,23 @@ impl Queue {
         Ok(self.wait_for(Some(0))?.completion)
     }
 
+    /// Runs a command that has to succeed in slot 0, and returns its result.
+    pub(super) fn run(
+        &mut self,
+        name: &'static str,
+        command: Command,
+        data: Data<'_>,
+    ) -> Result<u64, Error> {
+        let completion = self.execute(command, data)?;
+        match completion.status() {
+            status if status.is_success() => Ok(completion.result.get()),
+            status => Err(Error::Command {
+                command: name,
+                status,
+            }),
+        }
+    }
+
     /// Blocks until an exchange on one of these queues can make progress, or for this long.
     pub(super) fn pause<'a>(
         queues: impl Iterator<Item = &'a Self>,

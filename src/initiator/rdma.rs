@@ -10,8 +10,9 @@ use std::time::{Duration, Instant};
 use rustix::event::{PollFd, PollFlags, epoll};
 use zerocopy::{FromBytes, IntoBytes};
 
+use super::link::wait;
 use super::slots::Slots;
-use super::{Address, Error, tcp};
+use super::{Address, Error};
 use crate::nvme::rdma::{Keyed, Refusal, Request};
 use crate::nvme::{Command, Completion, Sgl};
 use crate::rdma::{
@@ -219,7 +220,7 @@ fn next_event(channel: &Arc<Channel>, timeout: Duration) -> io::Result<Event> {
         match channel.next_event()? {
             Some((_, Event::Failed(error))) => return Err(error),
             Some((_, event)) => return Ok(event),
-            None => tcp::wait(&mut [PollFd::new(channel, PollFlags::IN)], timeout)
+            None => wait(&mut [PollFd::new(channel, PollFlags::IN)], timeout)
                 .or(Err(ErrorKind::TimedOut))?,
         }
     }

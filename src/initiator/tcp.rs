@@ -5,8 +5,9 @@ use std::net::{SocketAddr, TcpStream};
 use std::ops::Range;
 use std::time::Duration;
 
-use rustix::event::{PollFd, PollFlags, Timespec};
+use rustix::event::{PollFd, PollFlags};
 
+use super::link::wait;
 use super::slots::{Slots, Transfer};
 use super::{Address, Error};
 use crate::nvme::tcp::encode::{self, H2cData};
@@ -246,17 +247,6 @@ impl Connection {
             }
         }
         Ok(())
-    }
-}
-
-/// Sleeps until one of the connections can make progress.
-pub(super) fn wait(interests: &mut [PollFd<'_>], timeout: Duration) -> Result<(), Error> {
-    let limit = Timespec::try_from(timeout).ok();
-    match rustix::io::retry_on_intr(|| rustix::event::poll(interests, limit.as_ref()))
-        .map_err(io::Error::from)?
-    {
-        0 => Err(Error::Timeout(timeout)),
-        _ => Ok(()),
     }
 }
 

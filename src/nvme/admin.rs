@@ -1,6 +1,7 @@
 //! Admin commands (Base 5), features and asynchronous events.
 
 use super::Command;
+use super::identify::NVM_COMMAND_SET;
 
 pub const GET_LOG_PAGE: u8 = 0x02;
 pub const IDENTIFY: u8 = 0x06;
@@ -60,6 +61,24 @@ pub struct LogRequest {
 }
 
 impl Admin {
+    /// Identify, for the NVM command set.
+    pub fn identify(cns: u8) -> Self {
+        Self::Identify {
+            cns,
+            controller: 0,
+            command_set: NVM_COMMAND_SET,
+        }
+    }
+
+    /// Set Features, until the next reset.
+    pub fn set_feature(feature: u8, value: u32) -> Self {
+        Self::SetFeatures {
+            feature,
+            save: false,
+            value,
+        }
+    }
+
     pub fn parse(command: &Command) -> Self {
         let [d10, d11, d12, d13, ..] = command.dwords();
         match command.opcode() {

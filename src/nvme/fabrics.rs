@@ -5,6 +5,7 @@ use std::mem::offset_of;
 use zerocopy::little_endian::{U16, U32};
 use zerocopy::transmute;
 
+use super::register::{CC, Configuration};
 use super::{Command, Text};
 
 /// The opcode of all fabrics commands. Their type stands where others have a namespace ID.
@@ -52,6 +53,15 @@ pub enum Fabrics {
 }
 
 impl Fabrics {
+    /// The Property Set that enables, resets or shuts down a controller.
+    pub fn configure(configuration: Configuration) -> Self {
+        Self::PropertySet {
+            offset: CC,
+            wide: false,
+            value: configuration.0.into(),
+        }
+    }
+
     /// Parses a command whose opcode is [`OPCODE`], unless it is of some other type.
     pub fn parse(command: &Command) -> Option<Self> {
         let [size, offset, low, high, ..] = command.dwords();

@@ -12,6 +12,7 @@ use super::limits::{FAILURE_GRACE, SETUP_TIMEOUT};
 use super::{Action, Closed, Gate};
 use crate::auth::{Challenger, Key, Keys, Names};
 use crate::config::HostConfig;
+use crate::mutex::lock;
 use crate::nvme::auth::{BUFFER_LEN, Message, Reason, Reply};
 use crate::nvme::{Command, Status};
 
@@ -190,9 +191,7 @@ impl Authentication {
             // A connection that has gone costs nothing more.
             if let Some(outcome) = wanted.upgrade() {
                 let next = work();
-                if let Ok(mut outcome) = outcome.lock() {
-                    *outcome = Some(next);
-                }
+                *lock(&outcome) = Some(next);
             }
         };
         if self.claimant.gate.submit(job) {

@@ -31,12 +31,7 @@ pub(super) fn connect(
         return Err(Status::CONNECT_INCOMPATIBLE_FORMAT.into());
     }
     let queue = command.queue.get();
-    let most_entries = if queue == 0 {
-        ADMIN_QUEUE_ENTRIES
-    } else {
-        IO_QUEUE_ENTRIES
-    };
-    if !(1..most_entries).contains(&command.sq_size.get()) {
+    if !allows_sq_size(queue, command.sq_size.get()) {
         return Err(invalid(Parameter::SqSize));
     }
     // An empty one is allowed: `spdk_nvme_perf` sends that unless it is given another.
@@ -101,6 +96,15 @@ pub(super) fn connect(
     entry.controllers.insert(id, controller.clone());
     let admin = AdminQueue::new(target.clone(), controller, command.keep_alive_ms.get(), now);
     Ok((Role::Admin(Box::new(admin)), id, claimant))
+}
+
+/// Whether the queue with this ID may have `sq_size` + 1 entries.
+pub(super) fn allows_sq_size(queue: u16, sq_size: u16) -> bool {
+    let most_entries = match queue {
+        0 => ADMIN_QUEUE_ENTRIES,
+        _ => IO_QUEUE_ENTRIES,
+    };
+    (1..most_entries).contains(&sq_size)
 }
 
 fn join(entry: &Entry, controller: u16, host: &HostIdentity, id: u16) -> Step<IoQueue> {

@@ -59,7 +59,7 @@ impl Gate {
     pub fn start(&self) -> io::Result<()> {
         for _ in (0..KEY_CHECK_THREADS).filter(|_| !self.keyed.is_empty()) {
             let queued = Arc::clone(&self.queued);
-            let next = move || queued.lock().ok()?.recv().ok();
+            let next = move || lock(&queued).recv().ok();
             let thread = thread::Builder::new().name("key-check".into());
             thread.spawn(|| std::iter::from_fn(next).for_each(|job| job()))?;
         }

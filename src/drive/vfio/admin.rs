@@ -206,12 +206,7 @@ impl AdminQueue {
     }
 
     fn identify_as<T: FromBytes>(&mut self, cns: u8, namespace: u32) -> io::Result<T> {
-        let admin = Admin::Identify {
-            cns,
-            controller: 0,
-            command_set: identify::NVM_COMMAND_SET,
-        };
-        self.fetch(admin, namespace)
+        self.fetch(Admin::identify(cns), namespace)
     }
 
     /// Identifies the drive, and asks for as many queue pairs as it will give.
@@ -261,11 +256,7 @@ impl AdminQueue {
     fn ask_for_pairs(&mut self) -> io::Result<u16> {
         let with_bells = self.capabilities.doorbell_pairs(self.bus.register_bytes()) - 1;
         let wanted = with_bells.min(MOST_PAIRS) as u16;
-        let admin = Admin::SetFeatures {
-            feature: feature::NUMBER_OF_QUEUES,
-            save: false,
-            value: feature::queues_value(wanted),
-        };
+        let admin = Admin::set_feature(feature::NUMBER_OF_QUEUES, feature::queues_value(wanted));
         let granted = self.run(admin.command(0).with_prps(0, 0), self.limit)?;
         Ok(feature::queue_pairs(granted).map_or(wanted, |granted| granted.min(wanted)))
     }

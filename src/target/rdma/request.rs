@@ -1,17 +1,13 @@
 //! Decides whether a host's request for a connection can be met.
 
 use crate::nvme::rdma::{Accept, Refusal, Request};
-use crate::target::limits::{ADMIN_QUEUE_ENTRIES, IO_QUEUE_ENTRIES};
+use crate::target::connect::allows_sq_size;
 
 /// `reads` is how many RDMA READs the host lets us have in flight. Connect's data needs one.
 pub fn judge(private: &[u8], reads: u8) -> Result<Accept, Refusal> {
     let request = Request::parse(private)?;
-    let most_entries = match request.queue.get() {
-        0 => ADMIN_QUEUE_ENTRIES,
-        _ => IO_QUEUE_ENTRIES,
-    };
     let sq_size = request.sq_size.get();
-    if !(1..most_entries).contains(&sq_size) {
+    if !allows_sq_size(request.queue.get(), sq_size) {
         Err(Refusal::SqSize)
     } else if request.receive_entries.get() < sq_size {
         Err(Refusal::ReceiveEntries)

@@ -23,7 +23,7 @@ use crate::nvme::admin::{Admin, LogRequest};
 use crate::nvme::fabrics::{ANY_CONTROLLER, Connect, ConnectData, DISCOVERY_NQN, Fabrics};
 use crate::nvme::log::{self, DiscoveryEntry};
 use crate::nvme::rdma::Keyed;
-use crate::nvme::register::{self, Configuration};
+use crate::nvme::register::Configuration;
 use crate::nvme::{Command, Completion, Sgl, Status, Text, io};
 use crate::origin::{Body, ObjectId};
 use crate::rdma::{Batch, Buffer, Keys, Work};
@@ -232,11 +232,7 @@ impl Core {
 
     fn admin(&mut self, nqn: &str) -> (usize, u16) {
         let (host, controller) = self.connect(nqn, ANY_CONTROLLER, 0);
-        let enable = Fabrics::PropertySet {
-            offset: register::CC,
-            wide: false,
-            value: Configuration::ENABLED.0.into(),
-        };
+        let enable = Fabrics::configure(Configuration::ENABLED);
         assert_eq!(self.execute(host, enable.command()), Status::SUCCESS);
         (host, controller)
     }

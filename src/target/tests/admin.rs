@@ -1,3 +1,5 @@
+//! Identify and log pages.
+
 use super::*;
 use crate::nvme::identify::{Controller, Namespace, cns, parse_namespace_list};
 use crate::nvme::log;

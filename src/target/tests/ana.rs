@@ -1,3 +1,5 @@
+//! ANA states, drains, and the rest that a member of a cluster tells hosts.
+
 use std::collections::HashSet;
 
 use super::*;

@@ -1,3 +1,5 @@
+//! The discovery log, and subsystems that come and go.
+
 use super::*;
 use crate::nvme::admin::{event, feature};
 use crate::nvme::fabrics::DISCOVERY_NQN;

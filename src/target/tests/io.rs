@@ -1,3 +1,5 @@
+//! Commands on I/O queues, and their completions.
+
 use super::*;
 use crate::nvme::admin::{HostBehavior, feature};
 use crate::nvme::{ALL_NAMESPACES, io};
@@ -96,11 +98,7 @@ fn retry_delays_go_only_to_hosts_that_asked_for_them() {
         queue.complete(0, delayed.into()).status(),
         Status::INTERNAL_ERROR
     );
-    let set = Admin::SetFeatures {
-        feature: feature::HOST_BEHAVIOR,
-        save: false,
-        value: 0,
-    };
+    let set = Admin::set_feature(feature::HOST_BEHAVIOR, 0);
     let behavior = HostBehavior {
         advanced_retry: 1,
         ..HostBehavior::default()

@@ -1,6 +1,9 @@
+//! A controller's life: Connect, enabling, timers, resets and shutdown.
+
 use super::*;
 use crate::nvme::admin::feature;
 use crate::nvme::fabrics::DISCOVERY_NQN;
+use crate::nvme::register;
 
 fn status(admin: &mut QueuePair) -> u64 {
     admin

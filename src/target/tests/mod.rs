@@ -17,7 +17,7 @@ use super::*;
 use crate::cache::{ObjectIndex, Run, Volume};
 use crate::nvme::admin::{Admin, LogRequest};
 use crate::nvme::fabrics::{ANY_CONTROLLER, Connect, ConnectData, Fabrics};
-use crate::nvme::register::{self, Configuration};
+use crate::nvme::register::Configuration;
 use crate::nvme::{Command, Sgl, Status, Text};
 use crate::origin::Body;
 
@@ -174,39 +174,17 @@ impl QueuePair {
         }
     }
 
-    fn configure(&mut self, Configuration(value): Configuration) {
-        self.run(
-            Fabrics::PropertySet {
-                offset: register::CC,
-                wide: false,
-                value: value.into(),
-            }
-            .command(),
-        )
-        .unwrap();
+    fn configure(&mut self, configuration: Configuration) {
+        self.run(Fabrics::configure(configuration).command())
+            .unwrap();
     }
 
     fn set(&mut self, feature: u8, value: u32) -> Result<u64, Status> {
-        self.run(
-            Admin::SetFeatures {
-                feature,
-                save: false,
-                value,
-            }
-            .command(1),
-        )
+        self.run(Admin::set_feature(feature, value).command(1))
     }
 
     fn identify(&mut self, cns: u8, nsid: u32) -> Result<Vec<u8>, Status> {
-        self.fetch(
-            Admin::Identify {
-                cns,
-                controller: 0,
-                command_set: 0,
-            }
-            .command(nsid),
-            4096,
-        )
+        self.fetch(Admin::identify(cns).command(nsid), 4096)
     }
 
     fn log(&mut self, log: u8, offset: u64, len: u64) -> Result<Vec<u8>, Status> {

@@ -6,7 +6,7 @@ use std::net::TcpStream;
 use std::time::Duration;
 
 use forebay::internals::nvme::fabrics::{ANY_CONTROLLER, Connect, ConnectData, Fabrics};
-use forebay::internals::nvme::register::{self, Configuration};
+use forebay::internals::nvme::register::Configuration;
 use forebay::internals::nvme::{Command, Completion, Sgl, Text};
 use zerocopy::{FromBytes, IntoBytes};
 
@@ -81,11 +81,7 @@ impl Wire {
     pub fn queues(served: &Served, digests: bool) -> (Self, Self) {
         let [mut admin, mut io] = [(); 2].map(|()| Self::open(served, digests));
         let controller = admin.run(&admin.connect(served, 0, ANY_CONTROLLER));
-        let enable = Fabrics::PropertySet {
-            offset: register::CC,
-            wide: false,
-            value: Configuration::ENABLED.0.into(),
-        };
+        let enable = Fabrics::configure(Configuration::ENABLED);
         let enable = enable.command().with_sgl(Sgl::new(Sgl::TRANSPORT, 0));
         admin.run(&admin.capsule(enable, &[]));
         io.run(&io.connect(served, 1, controller as u16));
