@@ -69,7 +69,8 @@ impl Disk {
         let controller = paths.controller()?;
         let chunk_len = chunk_len.max(LEAST_CHUNK_LEN);
         let chunk_len = chunk_len.clamp(namespace.block_size, controller.max_transfer());
-        let depth = DEPTH.min(controller.max_depth());
+        // With no slot, a read would end at once with no bytes. One is refused as its queue connects.
+        let depth = controller.max_depth().clamp(1, DEPTH);
         if paths.count() == 1 {
             paths.queue(0, (depth, chunk_len))?;
         }

@@ -17,7 +17,7 @@ use crate::nvme::identify::{self, cns};
 use crate::nvme::register::{self, Capabilities};
 use crate::nvme::tcp::encode::{self, C2hData};
 use crate::nvme::tcp::{Digests, Fault, HostPdu, Parsed, digest, parse_host_pdu};
-use crate::nvme::{Command, Completion, Status};
+use crate::nvme::{Command, Completion, Status, Text};
 
 const BLOCK: usize = 512;
 const BLOCKS: u64 = 1 << 20;
@@ -63,18 +63,30 @@ fn contents(block: u64, len: usize) -> Vec<u8> {
 
 /// Serves 512-byte blocks, 64 KiB and one I/O queue at a time. `script` gets each read's right bytes.
 fn target(script: impl Fn(&mut Reply, &[u8]) + Send + Sync + 'static) -> Address {
+    target_with(9, script)
+}
+
+/// The same, with I/O queues of up to this many entries.
+fn target_with(
+    entries: u16,
+    script: impl Fn(&mut Reply, &[u8]) + Send + Sync + 'static,
+) -> Address {
     let listener = TcpListener::bind("127.0.0.1:0").unwrap();
     let (address, script) = (listener.local_addr().unwrap(), Arc::new(script));
     thread::spawn(move || {
         for socket in listener.incoming().flatten() {
             let script = script.clone();
-            thread::spawn(move || serve(socket, &*script));
+            thread::spawn(move || serve(socket, entries, &*script));
         }
     });
     address.into()
 }
 
-fn serve(mut socket: TcpStream, script: &dyn Fn(&mut Reply, &[u8])) -> std::io::Result<()> {
+fn serve(
+    mut socket: TcpStream,
+    entries: u16,
+    script: &dyn Fn(&mut Reply, &[u8]),
+) -> std::io::Result<()> {
     socket.set_nodelay(true)?;
     let (mut digests, mut is_io, mut input) = (Digests::NONE, false, Vec::new());
     loop {
@@ -106,7 +118,7 @@ fn serve(mut socket: TcpStream, script: &dyn Fn(&mut Reply, &[u8])) -> std::io::
                     let (block, blocks) = command.blocks();
                     script(&mut reply, &contents(block, blocks as usize * BLOCK));
                 } else {
-                    is_io = control(command, &mut reply);
+                    is_io = control(command, entries, &mut reply);
                 }
             }
             pdu => panic!("{pdu:?}"),
@@ -117,7 +129,7 @@ fn serve(mut socket: TcpStream, script: &dyn Fn(&mut Reply, &[u8])) -> std::io::
 }
 
 /// Answers a command that sets things up. Returns whether it made this an I/O queue.
-fn control(command: &Command, reply: &mut Reply) -> bool {
+fn control(command: &Command, entries: u16, reply: &mut Reply) -> bool {
     let fabrics = Fabrics::parse(command).filter(|_| command.opcode() == fabrics::OPCODE);
     match (fabrics, Admin::parse(command)) {
         (
@@ -126,7 +138,7 @@ fn control(command: &Command, reply: &mut Reply) -> bool {
                 ..
             }),
             _,
-        ) => reply.status(Status::SUCCESS, Capabilities::new(9, 1).0),
+        ) => reply.status(Status::SUCCESS, Capabilities::new(entries, 1).0),
         (Some(_), _) => reply.status(Status::SUCCESS, 1),
         (
             _,
@@ -137,6 +149,7 @@ fn control(command: &Command, reply: &mut Reply) -> bool {
         ) => {
             let identity = identify::Controller {
                 mdts: 4,
+                subnqn: Text::nqn("nqn.test"),
                 nn: 1.into(),
                 crdt: [1.into(); 3],
                 ..Default::default()
@@ -255,6 +268,14 @@ fn data_that_does_not_match_the_read_is_refused() {
         let result = read(&mut open(&target(script), Digests::NONE), 0, 4096);
         assert!(matches!(result, Err(Error::Protocol(_))), "{result:?}");
     }
+}
+
+#[test]
+fn paths_whose_queues_hold_no_command_fail_a_read() {
+    let addresses = [(); 2].map(|()| target_with(1, |reply, data| reply.data(0, data, true)));
+    let paths = Multipath::open(&addresses, "nqn.test", &Options::default()).unwrap();
+    let result = Disk::over(paths, 1).unwrap().read(0, &mut [0; BLOCK]);
+    assert!(matches!(result, Err(Error::NoPath(_))), "{result:?}");
 }
 
 #[test]
