@@ -6,6 +6,7 @@ use std::path::{Path, PathBuf};
 
 use super::value::absolute;
 use super::{DriveConfig, Invalid, Roster};
+use crate::files::real;
 
 /// A drive's own records would take most of anything smaller.
 const SMALLEST: u64 = 16 << 20;
@@ -84,9 +85,6 @@ fn identify(path: &Path, size: Option<u64>) -> Result<Identity, String> {
         Err(_) if size.is_none() => Err(format!(
             "{path:?} does not exist; give a size, like \"100GiB\", to have it created"
         )),
-        Err(_) => {
-            let real = || Some(path.parent()?.canonicalize().ok()?.join(path.file_name()?));
-            Ok(Identity::Missing(real().unwrap_or_else(|| path.into())))
-        }
+        Err(_) => Ok(Identity::Missing(real(path))),
     }
 }

@@ -7,8 +7,8 @@ use std::{fmt, fs};
 
 use toml::de::{DeTable, DeValue};
 
-use super::document::{self, Entry};
-use super::{Config, Invalid, Machine, Settings};
+use super::entry::Entry;
+use super::{ClusterConfig, Config, Invalid, Machine, Settings, document};
 
 /// Room for thousands of datasets. Anything larger is some other file, named by mistake.
 const LARGEST: u64 = 1 << 20;
@@ -96,7 +96,7 @@ impl File {
     }
 
     /// All that a command needs in order to reach the catalog, on any machine.
-    pub fn cluster(&self) -> Result<Option<super::ClusterConfig>, Error> {
+    pub fn cluster(&self) -> Result<Option<ClusterConfig>, Error> {
         let cluster = self.settings.cluster.as_ref();
         let cluster = cluster.map(|it| it.resolve(&self.base())).transpose();
         cluster.map_err(|invalid| self.locate(&invalid))

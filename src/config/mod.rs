@@ -1,4 +1,4 @@
-//! Typed settings. Uses no other module.
+//! Typed settings. Uses only `files`.
 //!
 //! A [`File`] or a command line gives [`Settings`], which hold only what the user wrote. Checked
 //! against a [`Machine`], they become a [`Config`].
@@ -8,9 +8,11 @@ mod budget;
 mod cluster;
 mod document;
 mod drives;
+mod entry;
 mod file;
 mod format;
 mod globs;
+mod keys;
 mod machine;
 mod nfs;
 mod pci;
@@ -23,6 +25,7 @@ mod table;
 mod upkeep;
 mod value;
 
+use std::collections::BTreeMap;
 use std::net::SocketAddr;
 use std::path::PathBuf;
 
@@ -58,7 +61,7 @@ pub struct Config {
     pub datasets: Vec<DatasetConfig>,
     pub shares: Vec<ShareConfig>,
     /// The node that each share belongs to, for those that name one.
-    pub share_owners: std::collections::BTreeMap<String, String>,
+    pub share_owners: BTreeMap<String, String>,
     pub cluster: Option<ClusterConfig>,
 }
 

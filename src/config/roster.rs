@@ -3,9 +3,8 @@
 //! A new drive that cannot be used is a mistake in the config, and stops the start. One of these
 //! has failed, and the node goes on without it.
 
-use std::fs;
-use std::io::{self};
 use std::path::{Path, PathBuf};
+use std::{fs, io};
 
 use serde::{Deserialize, Serialize};
 

@@ -1,4 +1,4 @@
-//! A share's settings.
+//! The `[share.NAME]` tables, and the check that no share exposes the node's own files.
 
 use std::collections::BTreeMap;
 use std::fmt;

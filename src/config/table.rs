@@ -8,8 +8,8 @@ use serde::{Deserialize, Serialize};
 use toml::Value;
 use toml::de::{DeTable, DeValue};
 
-use super::document::{self, Entry};
-use super::{DatasetConfig, DatasetSettings, Invalid, Source};
+use super::entry::Entry;
+use super::{DatasetConfig, DatasetSettings, Invalid, Source, document, keys};
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct DatasetTable(toml::Table);
@@ -17,7 +17,7 @@ pub struct DatasetTable(toml::Table);
 impl DatasetTable {
     /// Every key that a dataset takes.
     pub fn keys() -> &'static [&'static str] {
-        document::DATASET.known
+        keys::DATASET.known
     }
 
     /// Whether a key takes true or false.
