@@ -3,6 +3,7 @@
 //! It talks to the catalog itself, so it works with no node running.
 
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::bail;
@@ -63,21 +64,30 @@ pub fn run(args: Args) -> anyhow::Result<()> {
             Command::Release { share, taking } => (Holding::Share(share), taking, "Released share"),
         };
         let catalog = open(&taking.place.config)?;
-        let wait = humantime::format_duration(taking.wait);
-        tracing::info!("waiting up to {wait} for a sign of life");
+        if is_claimed(&catalog.claims().await?, holding) {
+            let wait = humantime::format_duration(taking.wait);
+            tracing::info!("waiting up to {wait} for a sign of life");
+        }
         catalog.revoke(holding, taking.wait).await?;
         let (Holding::Node(name) | Holding::Share(name)) = holding;
         print(format!("{done} {name}.\n"))
     })
 }
 
-fn open(path: &Path) -> anyhow::Result<std::sync::Arc<Catalog>> {
+fn open(path: &Path) -> anyhow::Result<Arc<Catalog>> {
     let Some(cluster) = File::read(path)?.cluster()? else {
         bail!(Usage(format!(
             "{path:?} has no [cluster]; give the config of a cluster's node"
         )));
     };
     Ok(Catalog::open(&cluster, &Environment::of_process()))
+}
+
+fn is_claimed(claims: &Claims, holding: Holding<'_>) -> bool {
+    match holding {
+        Holding::Node(node) => claims.nodes.contains_key(node),
+        Holding::Share(name) => claims.shares.values().any(|claim| claim.name == name),
+    }
 }
 
 fn show(claims: &Claims) -> String {

@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 
 use super::output::{print, size, table};
-use super::serve::resolve_file;
+use super::settings::resolve_file;
 use crate::cluster::owners;
 use crate::config::{ClusterConfig, DatasetConfig, Eviction, Machine, Source};
 use crate::node::Plan;

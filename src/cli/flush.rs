@@ -1,4 +1,6 @@
 //! `forebay flush`: waits until what was written to a share is in its bucket.
+//!
+//! `drain` waits in the same way, and `status` and `top` show the same backlog.
 
 use std::time::{Duration, Instant};
 

@@ -10,7 +10,7 @@ use std::process::ExitCode;
 use anyhow::bail;
 use clap::Parser;
 
-use super::{Usage, mount, output};
+use super::{Usage, log, mount};
 use crate::client::{self, Flags, Unmount};
 
 /// The exit statuses of mount(8).
@@ -103,7 +103,7 @@ impl Shared {
                 "--namespace does not work here; use nsenter --mount".into()
             ));
         }
-        output::start_logging(if self.verbose { "info" } else { "warn" })
+        log::start(if self.verbose { "info" } else { "warn" })
     }
 }
 

@@ -1,13 +1,11 @@
-//! `forebay key`: makes a key for in-band authentication. Also checks those that a config names.
+//! `forebay key`: makes a key for in-band authentication.
 
-use std::os::unix::fs::MetadataExt;
 use std::path::PathBuf;
 
 use anyhow::bail;
 
 use super::{output, secret};
 use crate::auth::Key;
-use crate::config::{Access, Invalid};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -27,27 +25,4 @@ pub fn run(Args { file, force }: Args) -> anyhow::Result<()> {
         }
         Some(file) => secret::write(&file, &line, force),
     }
-}
-
-/// Reads every key file, so that a bad one shows at the start and not when its host connects.
-pub(super) fn check(access: &Access) -> Result<(), Invalid> {
-    for host in &access.hosts {
-        let mut earlier = None;
-        for (name, path) in [
-            ("key_file", &host.key_file),
-            ("node_key_file", &host.node_key_file),
-        ] {
-            let Some(path) = path else { continue };
-            let setting = format!("host.{}.{name}", host.name);
-            let key = Key::read(path).map_err(|problem| Invalid::new(&setting, problem))?;
-            if earlier.replace(key.clone()) == Some(key) {
-                let problem = "this is the host's own key; make another with `forebay key`";
-                return Err(Invalid::new(setting, problem));
-            }
-            if path.metadata().is_ok_and(|file| file.mode() & 0o007 != 0) {
-                tracing::warn!("{setting}: {path:?} is open to every user; run `chmod o= FILE`");
-            }
-        }
-    }
-    Ok(())
 }

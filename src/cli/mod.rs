@@ -1,6 +1,8 @@
-//! The command line: one file per subcommand, each of which parses, calls and prints.
+//! The command line: a module for each subcommand, which parses, calls and prints.
 //!
-//! Results go to standard output through [`output`], logs and progress to standard error.
+//! Results go to standard output through [`output`]. The [`log`] and progress go to standard error.
+//! Commands share [`settings`] to configure a node, [`remote`] to reach its admin port, and
+//! [`location`] and [`identity`] to read over the fabric.
 
 mod bench;
 mod cat;
@@ -17,6 +19,7 @@ mod fstab;
 mod identity;
 mod key;
 mod location;
+mod log;
 mod ls;
 mod manual;
 mod mount;
@@ -27,6 +30,7 @@ mod preload;
 mod remote;
 mod secret;
 mod serve;
+mod settings;
 mod status;
 mod tend;
 mod top;
@@ -46,7 +50,7 @@ struct Cli {
     command: Command,
     /// The form of the log and of errors [default: FOREBAY_LOG_FORMAT, or text]
     #[arg(long, global = true, value_name = "FORMAT", display_order = 1000)]
-    log_format: Option<output::LogFormat>,
+    log_format: Option<log::Format>,
 }
 
 #[derive(Subcommand)]
@@ -87,7 +91,7 @@ enum Command {
     Cat(cat::Args),
     /// Write a dataset of small files back as shuffled WebDataset tar shards
     Pack(pack::Args),
-    /// Measure reads from any NVMe/TCP target
+    /// Measure reads from any NVMe-oF target
     Bench(bench::Args),
     /// Give Kubernetes pods datasets as volumes, as a CSI node plugin
     Csi(csi::Args),
@@ -111,13 +115,13 @@ pub fn run() -> ExitCode {
         return status;
     }
     let cli = Cli::parse();
-    let (command, format) = (cli.command, output::choose_log_format(cli.log_format));
+    let (command, format) = (cli.command, log::choose_format(cli.log_format));
     // A node's running commentary would break up the demo's progress bars.
     let level = match command {
         Command::Demo(_) => "warn",
         _ => "info",
     };
-    let logging = format.and_then(|()| output::start_logging(level));
+    let logging = format.and_then(|()| log::start(level));
     let result = logging.and_then(|()| match command {
         Command::Demo(args) => demo::run(args),
         Command::Serve(args) => serve::run(args),
@@ -152,7 +156,7 @@ fn conclude(result: anyhow::Result<()>, misused: u8, failed: u8) -> ExitCode {
         Ok(()) => ExitCode::SUCCESS,
         Err(error) if error.is::<output::Closed>() => ExitCode::SUCCESS,
         Err(error) => {
-            output::report_failure(&format!("{error:#}"));
+            log::report_failure(&format!("{error:#}"));
             let misuse = error.is::<Usage>() || error.is::<config::Error>();
             ExitCode::from(if misuse { misused } else { failed })
         }

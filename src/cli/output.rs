@@ -1,18 +1,11 @@
-//! Standard output, the log, and the ways that every command writes values.
+//! Standard output, and the ways that every command writes values.
 
-use std::env;
-use std::io::{self, ErrorKind, IsTerminal, Write};
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
-use std::time::SystemTime;
+use std::io::{self, ErrorKind, Write};
 
 use anyhow::Context;
-use clap::ValueEnum;
-use tracing_subscriber::EnvFilter;
 
-use super::Usage;
-
-/// Whether the log is JSON.
-static IS_JSON: AtomicBool = AtomicBool::new(false);
+/// The template of a progress bar that counts bytes.
+pub const BYTES_BAR: &str = "{wide_bar} {bytes} of {total_bytes}, {bytes_per_sec}, {eta} left";
 
 /// The reader of standard output has gone, as `head` does. The command ends quietly.
 #[derive(Debug, thiserror::Error)]
@@ -26,60 +19,6 @@ pub fn print(bytes: impl AsRef<[u8]>) -> anyhow::Result<()> {
         Err(error) if error.kind() == ErrorKind::BrokenPipe => Err(Closed.into()),
         result => result.context("cannot write to standard output"),
     }
-}
-
-#[derive(Clone, Copy, PartialEq, ValueEnum)]
-pub enum LogFormat {
-    Text,
-    Json,
-}
-
-/// Sets the form of the log, errors and panics: by default, the one that `FOREBAY_LOG_FORMAT` names.
-pub fn choose_log_format(format: Option<LogFormat>) -> anyhow::Result<()> {
-    let variable = env::var_os("FOREBAY_LOG_FORMAT").filter(|text| !text.is_empty());
-    let format = match (format, variable) {
-        (None, Some(text)) => LogFormat::from_str(&text.to_string_lossy(), true)
-            .map_err(|_| Usage(format!("FOREBAY_LOG_FORMAT is {text:?}; use text or json")))?,
-        _ => format.unwrap_or(LogFormat::Text),
-    };
-    if format == LogFormat::Json {
-        IS_JSON.store(true, Relaxed);
-        std::panic::set_hook(Box::new(|panic| report_failure(&panic.to_string())));
-    }
-    Ok(())
-}
-
-/// Sends the log to standard error, filtered by `FOREBAY_LOG` or else from `level` up.
-pub fn start_logging(level: &str) -> anyhow::Result<()> {
-    let filter = env::var("FOREBAY_LOG").ok().filter(|text| !text.is_empty());
-    let filter = EnvFilter::try_new(filter.unwrap_or(format!("error,forebay={level}")))
-        .map_err(|error| Usage(format!("FOREBAY_LOG: {error}; try FOREBAY_LOG=debug")))?;
-    let colour = io::stderr().is_terminal() && env::var_os("NO_COLOR").is_none_or(|v| v.is_empty());
-    let log = tracing_subscriber::fmt()
-        .with_env_filter(filter)
-        .with_writer(io::stderr)
-        .with_target(false)
-        // It would report a closed standard error on standard error, and panic.
-        .log_internal_errors(false);
-    if IS_JSON.load(Relaxed) {
-        let log = log.json().flatten_event(true).with_span_list(false);
-        log.with_current_span(false).init();
-    } else {
-        log.with_ansi(colour).init();
-    }
-    Ok(())
-}
-
-/// Says why the command ends, whatever the log's filter is.
-pub fn report_failure(message: &str) {
-    let line = if IS_JSON.load(Relaxed) {
-        let now = humantime::format_rfc3339_micros(SystemTime::now()).to_string();
-        serde_json::json!({ "timestamp": now, "level": "ERROR", "message": message }).to_string()
-    } else {
-        format!("error: {}", printable(message))
-    };
-    // With standard error gone too, the exit status is all that is left to tell.
-    let _ = io::stderr().write_all((line + "\n").as_bytes());
 }
 
 /// Escapes control characters other than newlines, so that text cannot drive a terminal.
@@ -97,6 +36,11 @@ pub fn printable(text: &str) -> String {
 
 pub fn size(bytes: u64) -> String {
     indicatif::HumanBytes(bytes).to_string()
+}
+
+/// "1 file" or "2 files", for a noun whose plural ends in "s".
+pub fn counted(count: u64, noun: &str) -> String {
+    format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
 }
 
 /// Lays rows out in columns, two spaces apart.
@@ -117,25 +61,37 @@ pub fn table<const N: usize>(rows: &[[String; N]]) -> String {
     text
 }
 
-/// A table after a blank line, or nothing if it has no rows.
+/// A table under a heading, or nothing if it has no rows.
+pub fn headed<const N: usize>(
+    heading: [&str; N],
+    rows: impl Iterator<Item = [String; N]>,
+) -> String {
+    let rows = Vec::from_iter(std::iter::once(heading.map(String::from)).chain(rows));
+    match rows.len() {
+        1 => String::new(),
+        _ => table(&rows),
+    }
+}
+
+/// As [`headed`], after a blank line.
 pub fn section<const N: usize>(
     heading: [&str; N],
     rows: impl Iterator<Item = [String; N]>,
 ) -> String {
-    let rows: Vec<_> = [heading.map(String::from)]
-        .into_iter()
-        .chain(rows)
-        .collect();
-    match rows.len() {
-        1 => String::new(),
-        _ => format!("\n{}", table(&rows)),
+    match headed(heading, rows) {
+        text if text.is_empty() => text,
+        text => format!("\n{text}"),
     }
+}
+
+pub fn print_json(value: &impl serde::Serialize) -> anyhow::Result<()> {
+    print(serde_json::to_string_pretty(value)? + "\n")
 }
 
 /// Prints a result as JSON, or else as this text for people.
 pub fn report(json: bool, value: &impl serde::Serialize, text: String) -> anyhow::Result<()> {
     if json {
-        print(serde_json::to_string_pretty(value)? + "\n")
+        print_json(value)
     } else {
         print(printable(&text))
     }

@@ -1,6 +1,6 @@
 //! `forebay pack`: writes a source's files back as shuffled tar shards.
 
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
@@ -10,9 +10,10 @@ use indicatif::{ProgressBar, ProgressStyle};
 use tokio::sync::Notify;
 
 use super::Usage;
-use super::output::{print, size};
-use super::serve::SourceFlags;
+use super::output::{BYTES_BAR, counted, print, size};
+use super::settings::{SourceFlags, working_directory};
 use crate::config::{DatasetSettings, Invalid, Machine, Source, parse_size};
+use crate::files::real;
 use crate::node::{self, StopSignals};
 use crate::origin::{self, Environment};
 use crate::pack::{self, Options, Progress};
@@ -53,7 +54,7 @@ pub struct Args {
 }
 
 pub fn run(args: Args) -> anyhow::Result<()> {
-    let here = std::env::current_dir().context("cannot find the working directory")?;
+    let here = working_directory()?;
     let from = args.source_flags.dataset(args.source);
     let scheme = |url: &str| {
         url.trim_start()
@@ -92,10 +93,10 @@ pub fn run(args: Args) -> anyhow::Result<()> {
         count => format!("Files left out for their names: {count}\n"),
     };
     print(format!(
-        "Packed {} files as {} samples in {} shards, {} in all.\n{skipped}{}/shard-{{000000..{:06}}}.tar\n",
-        totals.files,
-        totals.samples,
-        totals.shards,
+        "Packed {} as {} in {}, {} in all.\n{skipped}{}/shard-{{000000..{:06}}}.tar\n",
+        counted(totals.files, "file"),
+        counted(totals.samples, "sample"),
+        counted(totals.shards, "shard"),
         size(totals.bytes),
         to.to_string().trim_end_matches('/'),
         totals.shards - 1,
@@ -122,9 +123,7 @@ async fn pack(from: &Source, to: &Source, options: &Options) -> anyhow::Result<p
 }
 
 async fn show(progress: &Progress, bar: &ProgressBar) -> anyhow::Result<std::convert::Infallible> {
-    let packing = ProgressStyle::with_template(
-        "{wide_bar} {bytes} of {total_bytes}, {bytes_per_sec}, {eta} left",
-    )?;
+    let packing = ProgressStyle::with_template(BYTES_BAR)?;
     let mut logged = Instant::now();
     loop {
         let (packed, total) = (
@@ -197,19 +196,4 @@ fn lies_within(inner: &Source, outer: &Source) -> bool {
         }
         _ => false,
     }
-}
-
-/// Resolves symlinks in as much of a path as exists.
-fn real(path: &Path) -> PathBuf {
-    let resolve = |start: &Path| {
-        Some(
-            start
-                .canonicalize()
-                .ok()?
-                .join(path.strip_prefix(start).ok()?),
-        )
-    };
-    path.ancestors()
-        .find_map(resolve)
-        .unwrap_or_else(|| path.into())
 }

@@ -3,7 +3,7 @@
 use std::net::SocketAddr;
 
 use super::identity::{HOST_KEY, NODE_KEY};
-use super::output::size;
+use super::output::{counted, size};
 use crate::admin::overview::reachable;
 use crate::config::Format;
 use crate::node::{DatasetStatus, Status};
@@ -73,11 +73,9 @@ pub fn script(status: &Status) -> String {
 
 /// Names and NQNs hold no character that a shell treats specially.
 fn mount(transport: &str, address: SocketAddr, keys: &str, dataset: &DatasetStatus) -> String {
-    let DatasetStatus {
-        name, nqn, files, ..
-    } = dataset;
+    let DatasetStatus { name, nqn, .. } = dataset;
     let (ip, port, bytes) = (address.ip(), address.port(), size(dataset.bytes));
-    let plural = if *files == 1 { "" } else { "s" };
+    let files = counted(dataset.files, "file");
     let (find, devices) = match dataset.namespaces {
         ..=1 => (FIND_DISK.into(), ""),
         count => (find_disks(count), "$devices"),
@@ -94,7 +92,7 @@ fn mount(transport: &str, address: SocketAddr, keys: &str, dataset: &DatasetStat
     };
     format!(
         "
-# {name}: {files} file{plural}, {bytes}{note}{hosts}
+# {name}: {files}, {bytes}{note}{hosts}
   nqn={nqn}
   nvme connect -t {transport} -a {ip} -s {port} -n $nqn --ctrl-loss-tmo=-1{keys}
 {find}

@@ -7,7 +7,7 @@ use clap::ArgGroup;
 use clap::builder::NonEmptyStringValueParser;
 use indicatif::{HumanDuration, ProgressBar, ProgressStyle};
 
-use super::output::{report, section, size};
+use super::output::{BYTES_BAR, report, section, size};
 use super::remote::{self, Remote};
 use crate::admin::Client;
 use crate::node::{Preload, PreloadState, Wish};
@@ -15,7 +15,6 @@ use crate::node::{Preload, PreloadState, Wish};
 const POLL: Duration = Duration::from_millis(200);
 /// Where there is no terminal for a bar, a line is logged this often.
 const LOG_PERIOD: Duration = Duration::from_secs(2);
-const BAR: &str = "{wide_bar} {bytes} of {total_bytes}, {bytes_per_sec}, {eta} left";
 
 #[derive(clap::Args)]
 #[command(group = ArgGroup::new("other").conflicts_with_all(["pin", "wait"]))]
@@ -90,7 +89,7 @@ async fn talk(args: Args) -> anyhow::Result<()> {
 }
 
 async fn wait(client: &Client, name: &str, asked: &Preload) -> anyhow::Result<Preload> {
-    let bar = ProgressBar::new(asked.bytes).with_style(ProgressStyle::with_template(BAR)?);
+    let bar = ProgressBar::new(asked.bytes).with_style(ProgressStyle::with_template(BYTES_BAR)?);
     let is_it = |it: &Preload| {
         (&it.globs, it.pin, &it.version) == (&asked.globs, asked.pin, &asked.version)
             && !it.in_config

@@ -9,11 +9,12 @@ use anyhow::{Context, bail};
 use clap::ArgGroup;
 
 use super::output::{print, size};
-use super::{Usage, key, paste};
+use super::settings::{SourceFlags, read_file, resolve};
+use super::{Usage, paste};
 use crate::admin;
 use crate::config::{
-    ADMIN_PORT, Config, DatasetSettings, DriveConfig, File, Format, Invalid, Machine, Settings,
-    TCP_PORT, parse_address, parse_size,
+    ADMIN_PORT, Config, DatasetSettings, DriveConfig, Format, Machine, Settings, TCP_PORT,
+    parse_address, parse_size,
 };
 use crate::node::{self, ConfigWatch, Node, StopSignals, Supervisor};
 
@@ -35,23 +36,6 @@ pub struct Args {
     source_flags: SourceFlags,
     #[command(flatten)]
     node_flags: NodeFlags,
-}
-
-#[derive(clap::Args)]
-#[command(next_help_heading = "Options for a SOURCE in an object store")]
-pub(super) struct SourceFlags {
-    /// The URL of an S3-compatible store, an Azure account or an emulator
-    #[arg(long, value_name = "URL", requires = "source")]
-    endpoint: Option<String>,
-    /// The region of an S3 bucket
-    #[arg(long, requires = "source")]
-    region: Option<String>,
-    /// Send unsigned requests, for a public bucket
-    #[arg(long, requires = "source")]
-    anonymous: bool,
-    /// Read each object by its version ID, which outlasts an overwrite in a versioned bucket
-    #[arg(long, requires = "source")]
-    version_ids: bool,
 }
 
 #[derive(clap::Args)]
@@ -187,20 +171,6 @@ async fn announce(node: &Arc<Node>, patient: bool) -> anyhow::Result<Infallible>
     std::future::pending().await
 }
 
-impl SourceFlags {
-    pub(super) fn dataset(self, source: String) -> DatasetSettings {
-        DatasetSettings {
-            name: None,
-            source,
-            endpoint: self.endpoint,
-            region: self.region,
-            anonymous: self.anonymous,
-            version_ids: self.version_ids,
-            ..DatasetSettings::default()
-        }
-    }
-}
-
 impl NodeFlags {
     fn settings(self, mut dataset: DatasetSettings) -> Settings {
         dataset.name = self.name;
@@ -217,48 +187,6 @@ impl NodeFlags {
             ..Settings::default()
         }
     }
-}
-
-/// Reads and checks a config file, and chooses the cores if it names none.
-pub(super) fn resolve_file(path: &Path, machine: &Machine) -> anyhow::Result<Config> {
-    Ok(read_file(path, machine)?.0)
-}
-
-/// That config, and the same before the cores were chosen.
-fn read_file(path: &Path, machine: &Machine) -> anyhow::Result<(Config, Config)> {
-    let file = File::read(path)?;
-    let as_written = file.resolve(machine)?;
-    key::check(&as_written.access).map_err(|invalid| file.locate(&invalid))?;
-    let mut config = as_written.clone();
-    node::choose_cores(file.settings(), &mut config);
-    Ok((config, as_written))
-}
-
-/// Checks settings that came from flags, and names the flag that is at fault.
-pub(super) fn resolve(settings: &Settings, machine: &Machine) -> anyhow::Result<Config> {
-    let here = std::env::current_dir().context("cannot find the working directory")?;
-    let blame = |Invalid { key, problem }| {
-        let parts: Vec<_> = key.split(['.', '[']).collect();
-        let flag = match parts[..] {
-            ["dataset", _, .., "source"] => "SOURCE".into(),
-            [
-                "dataset",
-                _,
-                ..,
-                flag @ ("endpoint" | "region" | "anonymous" | "version_ids"),
-            ] => format!("--{}", flag.replace('_', "-")),
-            ["dataset", ..] => "--name".into(),
-            ["cache", "drives", ..] => "--drive".into(),
-            ["listen", "tcp", ..] => "--listen".into(),
-            ["listen", "rdma", ..] => "--rdma".into(),
-            ["cache" | "listen", flag] | [flag, ..] => format!("--{}", flag.replace('_', "-")),
-            [] => key.clone(),
-        };
-        Usage(format!("{flag}: {problem}"))
-    };
-    let mut config = settings.resolve(&here, machine).map_err(blame)?;
-    node::choose_cores(settings, &mut config);
-    Ok(config)
 }
 
 fn parse_drive(text: &str) -> Result<DriveConfig, String> {

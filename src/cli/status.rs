@@ -3,7 +3,7 @@
 use anyhow::Context;
 use futures_util::TryStreamExt;
 
-use super::output::{print, printable, section, size, table};
+use super::output::{print, report, section, size, table};
 use super::remote::{self, Remote};
 use crate::node::{ClusterStatus, Status};
 
@@ -32,11 +32,7 @@ pub fn run(args: Args) -> anyhow::Result<()> {
         return Ok(());
     }
     let status = runtime.block_on(client.status())?;
-    if args.json {
-        print(serde_json::to_string_pretty(&status)? + "\n")
-    } else {
-        print(printable(&render(&status)))
-    }
+    report(args.json, &status, render(&status))
 }
 
 fn render(status: &Status) -> String {
@@ -59,7 +55,7 @@ fn render(status: &Status) -> String {
         ("listening", listening.join(", ")),
         ("cores", format!("{:?}", status.cores)),
         ("memory", size(status.memory_bytes)),
-        ("RAM tier", share(cache.ram_used_bytes, cache.ram_bytes)),
+        ("RAM tier", part_of(cache.ram_used_bytes, cache.ram_bytes)),
         (
             "reads",
             format!("{in_ram} RAM hits, {on_drives} drive hits, {misses} misses"),
@@ -98,7 +94,6 @@ fn render(status: &Status) -> String {
         Some(("origin down", format!("{}: for {seconds} s", it.name)))
     }));
     if let Some(catalog) = &status.catalog {
-        summary.extend(catalog.error.clone().map(|error| ("catalog", error)));
         let elsewhere = catalog.shares_elsewhere.iter();
         summary.extend(elsewhere.map(|(name, why)| ("not exported", format!("{name}: {why}"))));
     }
@@ -117,7 +112,7 @@ fn render(status: &Status) -> String {
             dataset.name.clone(),
             dataset.files.to_string(),
             dataset.escaped.to_string(),
-            about.to_owned() + &share(dataset.cached_bytes, dataset.bytes),
+            about.to_owned() + &part_of(dataset.cached_bytes, dataset.bytes),
             size(dataset.origin.bytes),
             dataset.origin.errors.to_string(),
             dataset.nqn.clone(),
@@ -127,7 +122,7 @@ fn render(status: &Status) -> String {
         [
             drive.path.clone(),
             drive.state.to_string(),
-            share(drive.used_bytes, drive.size_bytes),
+            part_of(drive.used_bytes, drive.size_bytes),
             size(drive.read_bytes),
             size(drive.written_bytes),
             drive.errors.to_string(),
@@ -197,6 +192,6 @@ fn cluster_tables(status: &Status, cluster: &ClusterStatus) -> String {
     section(heading, members) + &section(["DATASET", "SHARDS", "OWNED", "CACHED"], shards)
 }
 
-fn share(part: u64, whole: u64) -> String {
+fn part_of(part: u64, whole: u64) -> String {
     format!("{} of {}", size(part), size(whole))
 }

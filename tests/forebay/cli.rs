@@ -1,4 +1,4 @@
-//! `serve`, `check` and `status`, as a user and a supervisor see them.
+//! `serve`, `check`, `status` and `catalog`, as a user and a supervisor see them.
 
 use std::fs;
 use std::io::Write;
@@ -9,9 +9,9 @@ use std::process::{Command, Stdio};
 use serde_json::Value;
 use tempfile::TempDir;
 
-use crate::process::{Process, Server, Signal, forebay, scratch, wait_for, write_config};
-
-const ANY: SocketAddr = SocketAddr::new(std::net::IpAddr::V4(std::net::Ipv4Addr::LOCALHOST), 0);
+use crate::process::{
+    ANY, Process, Server, Signal, assert_has, forebay, scratch, wait_for, write_config,
+};
 
 /// A directory with two files, and the settings that serve it as `pets`.
 fn pets() -> (TempDir, String) {
@@ -33,6 +33,14 @@ fn silent_store() -> (TcpListener, String) {
     (store, dataset)
 }
 
+/// The settings of a cluster of one node, with a new catalog in `home`. Nothing dials its address.
+fn lone_cluster(home: &Path) -> String {
+    let catalog = home.join("catalog");
+    fs::create_dir(&catalog).unwrap();
+    let catalog = catalog.display();
+    format!("[cluster]\ncatalog = 'file://{catalog}'\nnode = 'a'\nnodes.a = '127.0.0.1:1'")
+}
+
 fn with_config(command: &str, config: &Path) -> Command {
     let mut forebay = forebay();
     forebay.args([command, "--config"]).arg(config);
@@ -43,13 +51,6 @@ fn status(admin: SocketAddr) -> Command {
     let mut command = forebay();
     command.args(["status", "--admin", &format!("http://{admin}")]);
     command
-}
-
-#[track_caller]
-fn assert_has(text: &str, parts: &[&str]) {
-    for part in parts {
-        assert!(text.contains(part), "no {part:?} in:\n{text}");
-    }
 }
 
 #[test]
@@ -188,6 +189,36 @@ fn status_reports_datasets_and_drives() {
     );
     let unknown = Process::run(status(server.admin).args(["--escaped", "no/such"]), 1);
     assert_has(&unknown.stderr(), &["no dataset \"no/such\""]);
+}
+
+#[test]
+fn status_names_a_catalog_that_is_away_once() {
+    let (home, (_source, pets)) = (scratch(), pets());
+    let mut server = Server::start(&format!("{pets}\n{}", lone_cluster(home.path())));
+    server.process.stop(Signal::KILL);
+    fs::rename(home.path().join("catalog"), home.path().join("away")).unwrap();
+    server.start_again(&[]);
+    wait_for("the error", || server.status().catalog?.error);
+
+    let text = Process::run(&mut status(server.admin), 0).stdout();
+    let of_the_node = text.lines().filter(|line| !line.contains("pets: "));
+    let named = of_the_node.filter(|line| line.contains("cannot reach the catalog"));
+    assert_eq!(named.count(), 1, "{text}");
+}
+
+#[test]
+fn catalog_announces_no_wait_for_a_claim_that_is_not_there() {
+    let home = scratch();
+    let config = write_config(home.path(), &lone_cluster(home.path()), ANY, ANY);
+    for verb in ["forget", "release"] {
+        let mut command = forebay();
+        command.args(["catalog", verb, "z", "--config"]);
+        let said = Process::run(command.arg(&config), 1).stderr();
+        assert!(
+            said.contains("no claim") && !said.contains("waiting"),
+            "{said}"
+        );
+    }
 }
 
 #[test]

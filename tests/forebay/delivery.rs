@@ -10,7 +10,7 @@ use std::time::Duration;
 use tempfile::TempDir;
 
 use crate::mock_s3::{BUCKET, Fault, MockS3};
-use crate::process::{Process, Signal, forebay, scratch, wait_for, write_config};
+use crate::process::{ANY, Process, Signal, forebay, scratch, wait_for, write_config};
 
 const WATCHDOG: Duration = Duration::from_millis(400);
 const FED: &str = "WATCHDOG=1";
@@ -27,8 +27,8 @@ impl Service {
     fn start(settings: &str) -> Self {
         // A socket's path must be short.
         let home = tempfile::tempdir().unwrap();
-        let (any, path) = ("127.0.0.1:0".parse().unwrap(), home.path().join("notify"));
-        let config = write_config(home.path(), settings, any, any);
+        let path = home.path().join("notify");
+        let config = write_config(home.path(), settings, ANY, ANY);
         let socket = UnixDatagram::bind(&path).unwrap();
         let (listener, (send, lines)) = (socket.try_clone().unwrap(), mpsc::channel());
         thread::spawn(move || {
@@ -230,9 +230,8 @@ fn the_packaged_config_is_valid_and_stays_on_loopback() {
 #[test]
 fn prepare_names_an_unknown_user_and_leaves_files_alone() {
     let home = scratch();
-    let any = "127.0.0.1:0".parse().unwrap();
     let settings = "[cache]\ndrives = [{ path = 'drive', size = '16MiB' }]";
-    let config = write_config(home.path(), settings, any, any);
+    let config = write_config(home.path(), settings, ANY, ANY);
     let prepare = |user, code| {
         let mut command = forebay();
         command.args(["drives", "prepare", "--user", user, "--config"]);

@@ -9,7 +9,7 @@ use forebay::internals::node::{self, Node, Status};
 use forebay::internals::origin::Origin;
 use tokio::runtime::Runtime;
 
-use crate::process::write_config;
+use crate::process::{ANY, write_config};
 use crate::served::DATASET;
 
 /// Dropping it stops it cleanly.
@@ -23,9 +23,9 @@ pub struct Embedded {
 impl Embedded {
     /// Serves `origin`, with its state and drives in `home`.
     pub fn start(home: &Path, settings: &str, origin: Arc<dyn Origin>) -> Self {
-        let (any, machine) = ("127.0.0.1:0".parse().unwrap(), Machine::detect());
+        let machine = Machine::detect();
         let settings = format!("{settings}\n[dataset.{DATASET}]\nsource = '.'");
-        let file = File::read(&write_config(home, &settings, any, any)).unwrap();
+        let file = File::read(&write_config(home, &settings, ANY, ANY)).unwrap();
         let config = file.resolve(&machine).unwrap();
         let runtime = node::housekeeping(&machine, &config.cores).unwrap();
         let node = Node::with_origins(config, vec![(DATASET.into(), origin)]);

@@ -28,10 +28,8 @@ mod mount;
 mod nfs;
 mod origin;
 mod pack;
-#[allow(dead_code, reason = "each test uses a part of it")]
 mod process;
 mod resources;
-#[allow(dead_code, reason = "each test uses a part of it")]
 mod served;
 mod servers;
 mod shards;

@@ -1,6 +1,6 @@
 //! `forebay pack`, through the binary. Python's `webdataset` and GNU tar read what it writes.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fs;
 use std::path::Path;
 use std::process::Command;
@@ -9,6 +9,7 @@ use serde_json::{Value, json};
 
 use crate::mock_s3::{ENVIRONMENT, Fault, MockS3};
 use crate::process::{Process, Signal, forebay, scratch, wait_for};
+use crate::served::content;
 use crate::servers::Minio;
 
 type Files = BTreeMap<String, Vec<u8>>;
@@ -43,11 +44,7 @@ fn dataset() -> Files {
         format!("{0}/{0}.txt", "long".repeat(30)),
     ]);
     let bytes = |(index, path): (usize, String)| {
-        let mut bytes = vec![0; [0, 1, 511, 512, 513, 3000][index % 6]];
-        blake3::Hasher::new()
-            .update(path.as_bytes())
-            .finalize_xof()
-            .fill(&mut bytes);
+        let bytes = content(&path, [0, 1, 511, 512, 513, 3000][index % 6]);
         (path, bytes)
     };
     paths.into_iter().enumerate().map(bytes).collect()
@@ -118,7 +115,7 @@ fn assert_holds(directory: &Path, files: &Files) -> Vec<String> {
     );
     let keys = Vec::from_iter(samples.into_iter().map(|(_, key, _)| key));
     assert_eq!(
-        std::collections::BTreeSet::from_iter(&keys).len(),
+        BTreeSet::from_iter(&keys).len(),
         keys.len(),
         "a sample was split"
     );
@@ -257,7 +254,7 @@ fn reads_run_in_parallel_within_a_bound_and_a_changed_file_leaves_no_index() {
     let asked = mock.requests().len();
     let mut process = Process::spawn(&mut command(home.path(), &arguments));
     let keys = || {
-        std::collections::BTreeSet::from_iter(
+        BTreeSet::from_iter(
             mock.requests()
                 .into_iter()
                 .skip(asked)
@@ -302,6 +299,24 @@ fn a_bad_name_stops_the_pack_before_any_write_unless_it_may_be_skipped() {
         "such as \"README\"",
     ];
     assert!(lines.iter().all(|line| said.contains(line)), "{said}");
+}
+
+#[test]
+fn a_destination_cannot_enter_the_source_through_a_missing_directory() {
+    let home = scratch();
+    let home = home.path();
+    create(&home.join("raw"), &Files::from([("a.txt".into(), vec![1])]));
+    assert!(pack(home, "raw missing/../raw/out", 2).contains("within SOURCE"));
+    assert!(!home.join("raw/out").exists());
+}
+
+#[test]
+fn the_summary_counts_one_of_a_thing_in_the_singular() {
+    let home = scratch();
+    let home = home.path();
+    create(&home.join("raw"), &Files::from([("a.txt".into(), vec![1])]));
+    let said = pack(home, "raw out", 0);
+    assert!(said.contains("1 file as 1 sample in 1 shard, "), "{said}");
 }
 
 #[test]

@@ -2,7 +2,7 @@
 
 use std::fs::{self, File};
 use std::io::{Read, Write};
-use std::net::{SocketAddr, TcpStream};
+use std::net::{IpAddr, Ipv4Addr, SocketAddr, TcpStream};
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command, ExitStatus, Stdio};
 use std::thread::sleep;
@@ -15,6 +15,9 @@ use tempfile::TempDir;
 
 /// Reached only by a test that fails, so it allows for a very busy machine.
 const PATIENCE: Duration = Duration::from_secs(120);
+
+/// Loopback, with a port that the kernel chooses.
+pub const ANY: SocketAddr = SocketAddr::new(IpAddr::V4(Ipv4Addr::LOCALHOST), 0);
 
 pub const ACCESS_KEY: &str = "forebay-test";
 pub const SECRET_KEY: &str = "forebay-test-secret";
@@ -48,6 +51,13 @@ pub fn wait_for<T>(what: &str, mut attempt: impl FnMut() -> Option<T>) -> T {
         }
         assert!(Instant::now() < deadline, "gave up waiting for {what}");
         sleep(Duration::from_millis(10));
+    }
+}
+
+#[track_caller]
+pub fn assert_has(text: &str, parts: &[&str]) {
+    for part in parts {
+        assert!(text.contains(part), "no {part:?} in:\n{text}");
     }
 }
 
@@ -161,8 +171,7 @@ impl Server {
     /// As [`Self::start`], but waits only until the ports are open.
     pub fn spawn(settings: &str) -> Self {
         let home = scratch();
-        let any = "127.0.0.1:0".parse().unwrap();
-        let (process, admin, tcp) = launch(home.path(), settings, any, &[]);
+        let (process, admin, tcp) = launch(home.path(), settings, ANY, &[]);
         Self {
             process,
             admin,

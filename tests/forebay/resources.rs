@@ -12,7 +12,7 @@ use std::{env, thread};
 use forebay::internals::config::Machine;
 
 use crate::mock_s3::{ENVIRONMENT, MockS3};
-use crate::process::{Process, Signal, forebay, scratch, wait_for, write_config};
+use crate::process::{ANY, Process, Signal, forebay, scratch, wait_for, write_config};
 use crate::served::{DATASET, Host, Image, MIB, Served, cache, dataset_table, generate, patient};
 
 /// The unit of CPU time in `/proc` (USER_HZ).
@@ -31,9 +31,8 @@ fn in_proc(process: &Process) -> PathBuf {
 }
 
 fn config(home: &Path, origin: &MockS3) -> PathBuf {
-    let any = "127.0.0.1:0".parse().unwrap();
     let settings = cache(0, &[16, 16]) + &dataset_table(origin, "");
-    write_config(home, &settings, any, any)
+    write_config(home, &settings, ANY, ANY)
 }
 
 #[test]

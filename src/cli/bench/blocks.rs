@@ -93,7 +93,7 @@ pub(super) fn run(args: Args, identity: &Identity, reach: Reach) -> anyhow::Resu
         workload,
         report,
     };
-    output::print(serde_json::to_string_pretty(&json)? + "\n")
+    output::print_json(&json)
 }
 
 fn workload(args: &Args) -> anyhow::Result<Workload> {

@@ -79,8 +79,5 @@ pub fn run(args: &Args) -> anyhow::Result<()> {
     let (source, files) = Source::open(&args.source, args.page_cache, &args.identity, args.reach)?;
     let epochs = job.run(&files, || source.reader())?;
     let report = Report::new(&job, &files, epochs);
-    output::print(match args.json {
-        true => serde_json::to_string_pretty(&report)? + "\n",
-        false => report.text(),
-    })
+    output::report(args.json, &report, report.text())
 }

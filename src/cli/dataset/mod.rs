@@ -13,6 +13,7 @@ use self::flags::Flags;
 use super::Usage;
 use super::output::report;
 use super::remote::{self, Remote};
+use super::settings::working_directory;
 use crate::admin::Client;
 use crate::config::{DatasetTable, Invalid};
 use crate::node::Addition;
@@ -123,7 +124,7 @@ async fn talk(
 
 /// Checks settings here first, where a relative path has a meaning and a flag can be named.
 fn checked(name: &str, mut table: DatasetTable) -> anyhow::Result<DatasetTable> {
-    let here = std::env::current_dir().context("cannot find the working directory")?;
+    let here = working_directory()?;
     table
         .resolve(name, &here)
         .map_err(|Invalid { key, problem }| {

@@ -1,6 +1,6 @@
 //! What `forebay dataset` prints for people.
 
-use crate::cli::output::{section, size};
+use crate::cli::output::{headed, section, size};
 use crate::node::{DatasetInfo, DatasetState, Refreshed, Removed, VersionInfo};
 
 pub fn added(name: &str, version: Option<&Refreshed>) -> String {
@@ -59,7 +59,7 @@ pub fn datasets(datasets: &[DatasetInfo]) -> String {
         "DATASET", "STATE", "FILES", "SIZE", "VERSIONS", "HOSTS", "LISTED", "FROM", "SOURCE",
     ];
     let errors = datasets.iter().map(|it| (&it.name, &it.error));
-    section(heading, rows).trim_start().to_owned() + &notes(errors)
+    headed(heading, rows) + &notes(errors)
 }
 
 pub fn versions(versions: &[VersionInfo]) -> String {
@@ -96,7 +96,7 @@ pub fn versions(versions: &[VersionInfo]) -> String {
     let heading = [
         "VERSION", "STATE", "FILES", "SIZE", "CREATED", "REPLACED", "EXPIRES", "HOSTS",
     ];
-    section(heading, rows).trim_start().to_owned()
+    headed(heading, rows)
         + &section(["HOST", "VERSION", "NQN"], hosts)
         + &notes(versions.iter().map(|it| (&it.version, &it.error)))
 }

@@ -23,7 +23,7 @@ use self::pass::Workload;
 use self::report::Pass;
 use self::sample::Piece;
 use super::output::{print, size};
-use super::serve::{SourceFlags, resolve};
+use super::settings::{SourceFlags, resolve};
 use crate::config::{Config, DriveConfig, Machine, Settings, parse_size};
 use crate::initiator::{Address, Disk, Options};
 use crate::node::{self, Node, StopSignals};

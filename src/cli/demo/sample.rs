@@ -1,7 +1,6 @@
 //! What the demo reads, and the checksums that the origin itself gives for it.
 
 use std::collections::HashMap;
-use std::io;
 use std::ops::Range;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -12,7 +11,8 @@ use futures_util::{StreamExt, TryStreamExt, stream};
 use indicatif::ProgressBar;
 
 use crate::buffer::BLOCK;
-use crate::dataset::{Dataset, erofs};
+use crate::cli::location::file_system;
+use crate::dataset::Dataset;
 use crate::initiator::Disk;
 use crate::origin::{Object, Origin};
 
@@ -132,8 +132,7 @@ pub fn locate(pieces: &mut [Piece], dataset: &Dataset, mut disk: Disk) -> anyhow
         let (key, escaped) = pair?;
         paths.entry(key).and_modify(|path| *path = escaped);
     }
-    let read = |block, buffer: &mut [u8]| disk.read(block, buffer).map_err(io::Error::other);
-    let mut image = erofs::Reader::open(read)?;
+    let mut image = file_system(&mut disk)?;
     for file in pieces.chunk_by_mut(|a, b| Arc::ptr_eq(&a.object, &b.object)) {
         let (name, object) = (file[0].name(), &file[0].object);
         let inode = image.lookup(&paths[&object.key]);

@@ -10,7 +10,7 @@ use anyhow::bail;
 
 use self::report::Report;
 use super::remote::{self, Remote};
-use super::serve::resolve_file;
+use super::settings::resolve_file;
 use super::{Usage, output};
 use crate::admin::{Client, Rejected};
 use crate::config::{File, Machine};

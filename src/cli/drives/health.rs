@@ -6,7 +6,7 @@ use anyhow::{Context, anyhow, bail};
 use serde::Serialize;
 
 use super::{all_functions, function_of, parse_drive, start};
-use crate::cli::output::{print, size, table};
+use crate::cli::output::{headed, report, size};
 use crate::cli::remote::{Remote, runtime};
 use crate::config::DriveConfig;
 use crate::drive::pci::Function;
@@ -61,11 +61,7 @@ pub fn run(args: &Args) -> anyhow::Result<()> {
             Err(error) => troubles.push(format!("{error:#}")),
         }
     }
-    if args.json {
-        print(serde_json::to_string_pretty(&reports)? + "\n")?;
-    } else if !reports.is_empty() {
-        print(render(&reports))?;
-    }
+    report(args.json, &reports, render(&reports))?;
     if !troubles.is_empty() {
         bail!(troubles.join("\n"));
     }
@@ -123,6 +119,5 @@ fn render(reports: &[Report]) -> String {
             health.media_errors.to_string(),
         ]
     };
-    let rows = [heads.map(String::from)].into_iter();
-    table(&Vec::from_iter(rows.chain(reports.iter().map(row))))
+    headed(heads, reports.iter().map(row))
 }

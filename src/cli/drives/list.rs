@@ -8,7 +8,7 @@ use rustix::thread::{CapabilitySet, capabilities};
 use serde::Serialize;
 
 use super::{all_functions, start};
-use crate::cli::output::{print, size, table};
+use crate::cli::output::{headed, report, size};
 use crate::drive::pci::{Function, IOMMU_FIX, Link, VFIO_DRIVER};
 use crate::drive::vfio;
 
@@ -37,15 +37,10 @@ struct Listed {
 pub fn run(args: &Args) -> anyhow::Result<()> {
     let functions = all_functions();
     let drives: Vec<_> = functions.iter().map(describe).collect();
-    if args.json {
-        print(serde_json::to_string_pretty(&drives)? + "\n")?;
-    } else if !drives.is_empty() {
-        let heads = [
-            "ADDRESS", "MODEL", "SERIAL", "SIZE", "NODE", "DRIVER", "LINK",
-        ];
-        let rows = [heads.map(String::from)].into_iter();
-        print(table(&Vec::from_iter(rows.chain(drives.iter().map(row)))))?;
-    }
+    let heads = [
+        "ADDRESS", "MODEL", "SERIAL", "SIZE", "NODE", "DRIVER", "LINK",
+    ];
+    report(args.json, &drives, headed(heads, drives.iter().map(row)))?;
     if functions.is_empty() {
         tracing::info!("this machine has no NVMe drives on PCIe");
     } else {

@@ -11,7 +11,7 @@ use anyhow::{Context, bail};
 use super::{about, change, function_of};
 use crate::cache::check_drive;
 use crate::cli::Usage;
-use crate::cli::serve::resolve_file;
+use crate::cli::settings::resolve_file;
 use crate::config::{DriveConfig, Machine, Roster};
 use crate::drive::Drive;
 use crate::drive::pci::VFIO_DRIVER;

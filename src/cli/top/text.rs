@@ -141,7 +141,7 @@ pub(super) fn datasets(overview: &Overview) -> String {
     let rows = overview.datasets.iter().map(|it| {
         let about = if it.cached_is_estimate { "~" } else { "" };
         let warmth = match (it.served, &it.error) {
-            (true, _) => bar(share(it.cached_bytes, it.bytes), about),
+            (true, _) => bar(fraction(it.cached_bytes, it.bytes), about),
             (false, None) => format!("listing: {}", it.files),
             (false, Some(_)) => "not served".into(),
         };
@@ -199,7 +199,7 @@ pub(super) fn preloads(overview: &Overview) -> String {
     let rows = overview.preloads.iter().map(|it| {
         let done = match it.state {
             PreloadState::Done => 1.0,
-            _ => share(it.done_bytes, it.bytes),
+            _ => fraction(it.done_bytes, it.bytes),
         };
         let state = format!("{:?}{}", it.state, if it.pin { ", pinned" } else { "" });
         let unmatched = it
@@ -250,7 +250,7 @@ pub(super) fn drives(overview: &Overview) -> String {
         [
             it.drive.path.clone(),
             it.drive.state.to_string(),
-            bar(share(it.drive.used_bytes, it.drive.size_bytes), ""),
+            bar(fraction(it.drive.used_bytes, it.drive.size_bytes), ""),
             size(it.drive.size_bytes),
             Unit::Speed.write(it.read_rate),
             Unit::Speed.write(it.write_rate),
@@ -296,7 +296,7 @@ fn listing<const N: usize>(
     }
 }
 
-fn share(part: u64, whole: u64) -> f32 {
+fn fraction(part: u64, whole: u64) -> f32 {
     (part as f64 / whole.max(1) as f64) as f32
 }
 

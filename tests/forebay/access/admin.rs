@@ -63,7 +63,7 @@ fn on_loopback_other_sites_and_rebound_names_are_refused() {
     for (request, headers, expected) in cases {
         let (code, answer) = ask(server.admin, request, headers);
         assert_eq!(code, expected, "{request} {headers:?}");
-        assert_has(&answer, "x-content-type-options: nosniff");
+        assert_has(&answer, &["x-content-type-options: nosniff"]);
         assert!(!answer.contains("access-control-allow"));
     }
 
@@ -112,7 +112,7 @@ fn off_loopback_reads_need_the_token_and_commands_send_it() {
         "preload open --list",
     ] {
         let words = format!("{words} --admin {admin}");
-        assert_has(&site.run(&words, 1).stderr(), "--token-file");
+        assert_has(&site.run(&words, 1).stderr(), &["--token-file"]);
         site.run(&format!("{words} --config forebay.toml"), 0);
     }
     site.run(
@@ -123,5 +123,5 @@ fn off_loopback_reads_need_the_token_and_commands_send_it() {
     let doctor = format!("doctor --seconds 0 --admin {admin} --config forebay.toml");
     let mut doctor = Process::spawn(&mut site.command(&doctor));
     doctor.wait();
-    assert_has(&doctor.stdout(), "private");
+    assert_has(&doctor.stdout(), &["private"]);
 }

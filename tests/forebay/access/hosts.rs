@@ -24,7 +24,7 @@ fn only_listed_hosts_discover_a_dataset_or_connect_to_any_version() {
     let logged = server
         .process
         .logged(&format!("refused host {:?}", nqn("c")));
-    assert_has(&logged, "not among the hosts of private");
+    assert_has(&logged, &["not among the hosts of private"]);
 
     // A new list holds for the versions that were made under the old one.
     server.settings = server.settings.replace(&nqn("b"), &nqn("c"));
@@ -39,7 +39,7 @@ fn a_dataset_that_is_added_keeps_its_list_and_never_opens_by_mistake() {
     let named = format!("[host.c]\nnqn = '{}'\n", nqn("c"));
     let mut server = Server::start(&(site.settings("") + &named));
     let unknown = site.manage(&server, "dataset add live data --hosts d", 2);
-    assert_has(&unknown.stderr(), "no [host.d]");
+    assert_has(&unknown.stderr(), &["no [host.d]"]);
     site.manage(&server, "dataset add live data --hosts c", 0);
     let live = version(&server, "live");
     for _ in 0..2 {
@@ -51,6 +51,9 @@ fn a_dataset_that_is_added_keeps_its_list_and_never_opens_by_mistake() {
 
     server.settings = site.settings("");
     server.restart(Signal::TERM);
-    assert_has(&server.process.logged("live is not served"), "no [host.c]");
+    assert_has(
+        &server.process.logged("live is not served"),
+        &["no [host.c]"],
+    );
     site.is_refused(&server, "c", &live, "has no version");
 }

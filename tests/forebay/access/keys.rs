@@ -9,7 +9,7 @@ use forebay::internals::nvme::tcp::Digests;
 
 use super::*;
 use crate::mock_s3::MockS3;
-use crate::process::{SECRET_KEY, wait_for, write_config};
+use crate::process::{ANY, SECRET_KEY, wait_for, write_config};
 use crate::served::{DATASET, dataset_table, patient};
 
 const A: &str = "a --key-file a";
@@ -31,7 +31,7 @@ fn a_host_that_has_a_key_must_prove_it_and_may_ask_the_same_of_the_node() {
     site.is_refused(&server, "a", "open", "give --key-file");
     site.is_refused(&server, "a --key-file wrong", "private", REFUSED);
     let logged = server.process.logged("refused host \"a\"");
-    assert_has(&logged, "its key is not the one");
+    assert_has(&logged, &["its key is not the one"]);
     site.is_refused(
         &server,
         &format!("{A} --node-key-file wrong"),
@@ -63,7 +63,7 @@ fn a_node_can_require_keys_of_all_hosts_and_for_discovery() {
         ("a --key-file wrong", REFUSED),
         ("b", "let in"),
     ] {
-        assert_has(&site.as_host(&server, host, ("ls", ""), 1).stderr(), why);
+        assert_has(&site.as_host(&server, host, ("ls", ""), 1).stderr(), &[why]);
     }
 }
 
@@ -107,11 +107,11 @@ fn a_key_changes_under_connected_hosts_and_a_stale_one_ends_the_connection() {
 
 #[test]
 fn no_secret_reaches_the_log_or_the_admin_port() {
-    let (site, any) = (Site::new(), "127.0.0.1:0".parse().unwrap());
+    let site = Site::new();
     let origin = MockS3::start();
     origin.put("file", TEXT);
     let settings = site.settings("") + &dataset_table(&origin, "");
-    let config = write_config(site.0.path(), &settings, any, any);
+    let config = write_config(site.0.path(), &settings, ANY, ANY);
     let mut node = site.command("serve --config");
     node.env("AWS_SESSION_TOKEN", SESSION_TOKEN);
     let mut node = Process::spawn(node.arg(&config).env("FOREBAY_LOG", "trace"));
@@ -149,7 +149,7 @@ fn no_secret_reaches_the_log_or_the_admin_port() {
         assert_eq!(code, 200, "{path}");
         shown += &text;
     }
-    assert_has(&node.stderr(), "refused host");
+    assert_has(&node.stderr(), &["refused host"]);
     shown += &(node.stdout() + &node.stderr());
     let parts = secrets.iter().map(|secret| &secret[12..28]);
     for secret in parts.chain([SECRET_KEY, SESSION_TOKEN]) {
@@ -163,7 +163,7 @@ fn a_key_file_is_private_and_is_replaced_only_on_request() {
     let (path, read) = (site.path("a"), || fs::read(site.path("a")).unwrap());
     let first = read();
     assert_eq!(mode(&path), 0o600);
-    assert_has(&site.run("key a", 1).stderr(), "--force");
+    assert_has(&site.run("key a", 1).stderr(), &["--force"]);
     assert_eq!(read(), first);
     fs::set_permissions(&path, fs::Permissions::from_mode(0o640)).unwrap();
     site.run("key a --force", 0);
@@ -173,8 +173,8 @@ fn a_key_file_is_private_and_is_replaced_only_on_request() {
 
 #[test]
 fn a_bad_key_file_is_a_fault_in_the_config() {
-    let (site, any) = (Site::new(), "127.0.0.1:0".parse().unwrap());
-    write_config(site.0.path(), &site.settings(""), any, any);
+    let site = Site::new();
+    write_config(site.0.path(), &site.settings(""), ANY, ANY);
     let good = fs::read_to_string(site.path("a")).unwrap();
     let flipped = if &good[20..21] == "A" { "B" } else { "A" };
     for (text, why) in [
@@ -185,7 +185,7 @@ fn a_bad_key_file_is_a_fault_in_the_config() {
     ] {
         fs::write(site.path("node"), text).unwrap();
         let said = site.run("serve --config forebay.toml", 2).stderr();
-        assert_has(&said, "forebay.toml:8: host.a.node_key_file: ");
-        assert_has(&said, why);
+        assert_has(&said, &["forebay.toml:8: host.a.node_key_file: "]);
+        assert_has(&said, &[why]);
     }
 }

@@ -12,7 +12,7 @@ use std::process::Command;
 
 use tempfile::TempDir;
 
-use crate::process::{Process, Server, forebay, scratch};
+use crate::process::{Process, Server, assert_has, forebay, scratch};
 
 const TEXT: &str = "for the few";
 
@@ -85,7 +85,7 @@ impl Site {
     #[track_caller]
     fn is_refused(&self, server: &Server, host: &str, dataset: &str, why: &str) {
         let cat = self.as_host(server, host, ("cat", &format!("{dataset}/file")), 1);
-        assert_has(&cat.stderr(), why);
+        assert_has(&cat.stderr(), &[why]);
         assert_eq!(cat.stdout(), "");
     }
 
@@ -111,9 +111,4 @@ fn version(server: &Server, name: &str) -> String {
 
 fn mode(path: &Path) -> u32 {
     std::os::unix::fs::MetadataExt::mode(&path.metadata().unwrap()) & 0o777
-}
-
-#[track_caller]
-fn assert_has(text: &str, part: &str) {
-    assert!(text.contains(part), "no {part:?} in:\n{text}");
 }

@@ -12,7 +12,7 @@ use std::process::Command;
 use serde_json::Value;
 
 use crate::mock_s3::{BUCKET, MockS3};
-use crate::process::{Process, Server, forebay};
+use crate::process::{Process, Server, assert_has, forebay};
 
 pub const SMALL: &str = "memory = '160MiB'\n";
 
@@ -42,13 +42,6 @@ fn json(server: &Server, words: &str) -> Value {
 pub fn refused(server: &Server, words: &str, code: i32, parts: &[&str]) {
     let process = Process::run(&mut command(server, words), code);
     assert_has(&process.stderr(), parts);
-}
-
-#[track_caller]
-pub fn assert_has(text: &str, parts: &[&str]) {
-    for part in parts {
-        assert!(text.contains(part), "no {part:?} in:\n{text}");
-    }
 }
 
 /// Runs `ls`, `cat` or `bench` on a path of `server`.
