@@ -1,23 +1,23 @@
 //! The other end of the API. It goes straight to the node, whatever proxy the environment names.
+//!
+//! The calls for each topic stand beside its routes.
 
 use std::fmt;
 use std::str::FromStr;
 use std::time::Duration;
 
 use anyhow::{Context, bail};
-use axum::body::{Body, BodyDataStream, to_bytes};
+use axum::body::{Body, to_bytes};
 use http::{Method, Request, StatusCode, Uri, header};
 use hyper_util::rt::TokioIo;
-use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
 use serde::de::DeserializeOwned;
 use socket2::{SockRef, TcpKeepalive};
 use tokio::net::TcpStream;
 use tokio::time::timeout;
 
-use super::overview::{self, Overview, Viewer};
-use super::{DATASETS, STATUS, Token};
+use super::{STATUS, Token};
 use crate::config::ADMIN_PORT;
-use crate::node::{Addition, DatasetInfo, Preload, Refreshed, Removed, Status, VersionInfo, Wish};
+use crate::node::Status;
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
 /// For a question. A change may wait for a listing, and has no limit.
@@ -91,61 +91,6 @@ impl Client {
         self.call(Method::GET, STATUS, None).await
     }
 
-    pub async fn metrics(&self) -> anyhow::Result<crate::node::Metrics> {
-        self.call(Method::GET, super::metrics::PATH, None).await
-    }
-
-    pub async fn overview(&self, viewer: &Viewer) -> anyhow::Result<Overview> {
-        let Viewer { after, run, hosts } = viewer;
-        let hosts = utf8_percent_encode(hosts, NON_ALPHANUMERIC);
-        let path = format!("{}?after={after}&run={run}&hosts={hosts}", overview::PATH);
-        self.call(Method::GET, &path, None).await
-    }
-
-    pub async fn datasets(&self) -> anyhow::Result<Vec<DatasetInfo>> {
-        self.call(Method::GET, DATASETS, None).await
-    }
-
-    pub async fn versions(&self, name: &str) -> anyhow::Result<Vec<VersionInfo>> {
-        self.call(Method::GET, &path(name, "/versions"), None).await
-    }
-
-    pub async fn add(&self, name: &str, addition: &Addition) -> anyhow::Result<Option<Refreshed>> {
-        let json = serde_json::to_string(addition)?;
-        self.call(Method::POST, &path(name, ""), Some(json)).await
-    }
-
-    pub async fn refresh(&self, name: &str) -> anyhow::Result<Refreshed> {
-        self.call(Method::POST, &path(name, "/refresh"), None).await
-    }
-
-    pub async fn remove(&self, name: &str, force: bool) -> anyhow::Result<Removed> {
-        let path = path(name, &format!("?force={force}"));
-        self.call(Method::DELETE, &path, None).await
-    }
-
-    pub async fn preloads(&self, name: &str) -> anyhow::Result<Vec<Preload>> {
-        self.call(Method::GET, &path(name, "/preloads"), None).await
-    }
-
-    pub async fn preload(&self, name: &str, wish: &Wish) -> anyhow::Result<Preload> {
-        let json = Some(serde_json::to_string(wish)?);
-        self.call(Method::POST, &path(name, "/preloads"), json)
-            .await
-    }
-
-    pub async fn cancel_preload(&self, name: &str, wish: &Wish) -> anyhow::Result<Vec<String>> {
-        let json = Some(serde_json::to_string(wish)?);
-        self.call(Method::POST, &path(name, "/preloads/cancel"), json)
-            .await
-    }
-
-    /// The lines that list a dataset's escaped names.
-    pub async fn escaped(&self, name: &str) -> anyhow::Result<BodyDataStream> {
-        let body = self.send(Method::GET, &path(name, "/escaped"), None).await;
-        Ok(body?.into_data_stream())
-    }
-
     pub(super) async fn call<T: DeserializeOwned>(
         &self,
         method: Method,
@@ -160,7 +105,12 @@ impl Client {
             .with_context(|| format!("{self} did not answer as a node of this version does"))
     }
 
-    async fn send(&self, method: Method, path: &str, json: Option<String>) -> anyhow::Result<Body> {
+    pub(super) async fn send(
+        &self,
+        method: Method,
+        path: &str,
+        json: Option<String>,
+    ) -> anyhow::Result<Body> {
         let stream = match timeout(CONNECT_TIMEOUT, TcpStream::connect(&self.authority)).await {
             Ok(Ok(stream)) => stream,
             Ok(Err(error)) => bail!(
@@ -211,11 +161,6 @@ impl Client {
     fn silent(&self) -> String {
         format!("{self} does not answer")
     }
-}
-
-fn path(dataset: &str, rest: &str) -> String {
-    let name = utf8_percent_encode(dataset, NON_ALPHANUMERIC);
-    format!("{DATASETS}/{name}{rest}")
 }
 
 #[cfg(test)]

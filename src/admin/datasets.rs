@@ -1,38 +1,56 @@
-//! The routes that show and change a node's datasets.
+//! The routes that show and change a node's datasets, and the client's calls to them.
 
 use std::sync::Arc;
 
-use axum::Json;
+use axum::body::BodyDataStream;
 use axum::extract::{Path, Query, State};
-use axum::http::StatusCode;
+use axum::http::{Method, StatusCode};
 use axum::response::{IntoResponse, Response};
+use axum::routing::{get, post};
+use axum::{Json, Router};
+use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
 use serde::Deserialize;
 
+use super::{Client, escaped};
 use crate::node::{
     Addition, DatasetInfo, Node, Preload, Refreshed, Refusal, Removed, VersionInfo, Wish,
 };
+
+const DATASETS: &str = "/api/v1/datasets";
 
 type Answer<T> = Result<Json<T>, Refusal>;
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
-pub(super) struct Removal {
+struct Removal {
     #[serde(default)]
     force: bool,
 }
 
-pub(super) async fn list(State(node): State<Arc<Node>>) -> Json<Vec<DatasetInfo>> {
+pub(super) fn routes() -> Router<Arc<Node>> {
+    let dataset = |rest| format!("{DATASETS}/{{name}}{rest}");
+    Router::new()
+        .route(DATASETS, get(list))
+        .route(&dataset(""), post(add).delete(remove))
+        .route(&dataset("/refresh"), post(refresh))
+        .route(&dataset("/versions"), get(versions))
+        .route(&dataset("/preloads"), get(preloads).post(preload))
+        .route(&dataset("/preloads/cancel"), post(cancel_preload))
+        .route(&dataset("/escaped"), get(escaped::list))
+}
+
+async fn list(State(node): State<Arc<Node>>) -> Json<Vec<DatasetInfo>> {
     Json(node.datasets())
 }
 
-pub(super) async fn versions(
+async fn versions(
     State(node): State<Arc<Node>>,
     Path(name): Path<String>,
 ) -> Answer<Vec<VersionInfo>> {
     node.versions(&name).map(Json)
 }
 
-pub(super) async fn add(
+async fn add(
     State(node): State<Arc<Node>>,
     Path(name): Path<String>,
     Json(addition): Json<Addition>,
@@ -40,15 +58,12 @@ pub(super) async fn add(
     to_the_end(async move { node.add(&name, addition).await }).await
 }
 
-pub(super) async fn refresh(
-    State(node): State<Arc<Node>>,
-    Path(name): Path<String>,
-) -> Answer<Refreshed> {
+async fn refresh(State(node): State<Arc<Node>>, Path(name): Path<String>) -> Answer<Refreshed> {
     // The listing runs in the dataset's own task, and this only waits for it.
     node.refresh(&name).await.map(Json)
 }
 
-pub(super) async fn remove(
+async fn remove(
     State(node): State<Arc<Node>>,
     Path(name): Path<String>,
     Query(Removal { force }): Query<Removal>,
@@ -56,14 +71,11 @@ pub(super) async fn remove(
     to_the_end(async move { node.remove(&name, force).await }).await
 }
 
-pub(super) async fn preloads(
-    State(node): State<Arc<Node>>,
-    Path(name): Path<String>,
-) -> Answer<Vec<Preload>> {
+async fn preloads(State(node): State<Arc<Node>>, Path(name): Path<String>) -> Answer<Vec<Preload>> {
     node.preloads(&name).map(Json)
 }
 
-pub(super) async fn preload(
+async fn preload(
     State(node): State<Arc<Node>>,
     Path(name): Path<String>,
     Json(wish): Json<Wish>,
@@ -71,7 +83,7 @@ pub(super) async fn preload(
     to_the_end(async move { node.preload(&name, wish).await }).await
 }
 
-pub(super) async fn cancel_preload(
+async fn cancel_preload(
     State(node): State<Arc<Node>>,
     Path(name): Path<String>,
     Json(wish): Json<Wish>,
@@ -98,4 +110,55 @@ impl IntoResponse for Refusal {
         };
         (code, format!("{self}\n")).into_response()
     }
+}
+
+impl Client {
+    pub async fn datasets(&self) -> anyhow::Result<Vec<DatasetInfo>> {
+        self.call(Method::GET, DATASETS, None).await
+    }
+
+    pub async fn versions(&self, name: &str) -> anyhow::Result<Vec<VersionInfo>> {
+        self.call(Method::GET, &path(name, "/versions"), None).await
+    }
+
+    pub async fn add(&self, name: &str, addition: &Addition) -> anyhow::Result<Option<Refreshed>> {
+        let json = serde_json::to_string(addition)?;
+        self.call(Method::POST, &path(name, ""), Some(json)).await
+    }
+
+    pub async fn refresh(&self, name: &str) -> anyhow::Result<Refreshed> {
+        self.call(Method::POST, &path(name, "/refresh"), None).await
+    }
+
+    pub async fn remove(&self, name: &str, force: bool) -> anyhow::Result<Removed> {
+        let path = path(name, &format!("?force={force}"));
+        self.call(Method::DELETE, &path, None).await
+    }
+
+    pub async fn preloads(&self, name: &str) -> anyhow::Result<Vec<Preload>> {
+        self.call(Method::GET, &path(name, "/preloads"), None).await
+    }
+
+    pub async fn preload(&self, name: &str, wish: &Wish) -> anyhow::Result<Preload> {
+        let json = Some(serde_json::to_string(wish)?);
+        self.call(Method::POST, &path(name, "/preloads"), json)
+            .await
+    }
+
+    pub async fn cancel_preload(&self, name: &str, wish: &Wish) -> anyhow::Result<Vec<String>> {
+        let json = Some(serde_json::to_string(wish)?);
+        self.call(Method::POST, &path(name, "/preloads/cancel"), json)
+            .await
+    }
+
+    /// The lines that list a dataset's escaped names.
+    pub async fn escaped(&self, name: &str) -> anyhow::Result<BodyDataStream> {
+        let body = self.send(Method::GET, &path(name, "/escaped"), None).await;
+        Ok(body?.into_data_stream())
+    }
+}
+
+fn path(dataset: &str, rest: &str) -> String {
+    let name = utf8_percent_encode(dataset, NON_ALPHANUMERIC);
+    format!("{DATASETS}/{name}{rest}")
 }

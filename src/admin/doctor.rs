@@ -1,4 +1,4 @@
-//! What `forebay doctor` and the dashboard ask of a node: its checks, and what limits its reads.
+//! The routes that give a node's checks, for `forebay doctor`, and what limits its reads.
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -11,7 +11,7 @@ use serde::Deserialize;
 use tokio::sync::Mutex;
 use tokio::time::sleep;
 
-use super::{Client, Refusal};
+use super::{Client, Failure, stopping};
 use crate::diagnosis::{self, NodeWatch, Observed, Verdict};
 use crate::node::Node;
 use crate::node::checkup::Finding;
@@ -40,13 +40,12 @@ pub(super) fn routes() -> Router<Arc<Node>> {
 async fn checks(
     State(node): State<Arc<Node>>,
     Extension(latest): Extension<Latest>,
-) -> Result<Json<Vec<Finding>>, Refusal> {
+) -> Result<Json<Vec<Finding>>, Failure> {
     let asked = Instant::now();
     let mut latest = latest.lock().await;
     if let Some((_, findings)) = latest.as_ref().filter(|(ended, _)| *ended >= asked) {
         return Ok(Json(findings.clone()));
     }
-    let stopping = |_| (StatusCode::SERVICE_UNAVAILABLE, "stopping\n".into());
     let findings = node.checkup().await.map_err(stopping)?;
     *latest = Some((Instant::now(), findings.clone()));
     Ok(Json(findings))
@@ -56,7 +55,7 @@ async fn checks(
 async fn diagnose(
     State(node): State<Arc<Node>>,
     Query(Watch { seconds }): Query<Watch>,
-) -> Result<Json<Verdict>, Refusal> {
+) -> Result<Json<Verdict>, Failure> {
     let seconds = seconds.unwrap_or(USUAL_SECONDS);
     if !(1..=MOST_SECONDS).contains(&seconds) {
         let reason = format!("seconds must be from 1 to {MOST_SECONDS}\n");

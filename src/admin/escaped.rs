@@ -12,7 +12,7 @@ use futures_util::{StreamExt, stream};
 use tokio::runtime::Handle;
 use tokio::sync::{Semaphore, mpsc};
 
-use super::Refusal;
+use super::Failure;
 use crate::dataset::Dataset;
 use crate::node::Node;
 
@@ -26,7 +26,7 @@ const CHUNK: usize = 64 << 10;
 pub(super) async fn list(
     State(node): State<Arc<Node>>,
     Path(name): Path<String>,
-) -> Result<impl IntoResponse, Refusal> {
+) -> Result<impl IntoResponse, Failure> {
     let Some(dataset) = node.dataset(&name) else {
         let text = format!("no dataset {name:?} is served; `forebay status` lists them\n");
         return Err((StatusCode::NOT_FOUND, text));

@@ -16,7 +16,7 @@ const NO_TOKEN: &str = "this needs the token in the file admin-token in the node
 const CROSS_SITE: &str = "a page from another site may not ask this\n";
 const BY_NAME: &str = "ask for localhost or an IP address, or send the admin token\n";
 
-/// For each answer that does not set its own.
+/// For every answer. After an upgrade, a cached script would not fit the new dashboard.
 const HEADERS: [(&str, &str); 4] = [
     ("cache-control", "no-store"),
     ("cross-origin-resource-policy", "same-origin"),
@@ -37,8 +37,7 @@ pub(super) async fn guard(State(guard): State<Guard>, request: Request, next: Ne
         None => next.run(request).await,
     };
     for (name, value) in HEADERS {
-        let entry = response.headers_mut().entry(name);
-        entry.or_insert(HeaderValue::from_static(value));
+        (response.headers_mut()).insert(name, HeaderValue::from_static(value));
     }
     response
 }

@@ -1,7 +1,12 @@
 //! `/metrics` for Prometheus, and the same counts as JSON.
+//!
+//! `page` writes the text format, and the other modules list the metrics. Users' rules and boards
+//! depend on their names and labels: add, never rename.
 
+mod cache;
 mod cluster;
-mod families;
+mod datasets;
+mod node;
 mod page;
 
 use std::collections::HashMap;
@@ -9,23 +14,51 @@ use std::sync::Arc;
 use std::time::{Duration, Instant, SystemTime};
 
 use axum::extract::State;
-use axum::http::{StatusCode, header};
+use axum::http::{Method, header};
 use axum::response::IntoResponse;
 use axum::routing::get;
 use axum::{Json, Router};
 use tokio::sync::Mutex;
 
-pub use families::Scrape;
+use self::page::Page;
+use super::{Client, Failure, stopping};
+use crate::node::{Metrics, Node, Preload};
 
-use super::Refusal;
-use crate::node::{Metrics, Node};
-
-pub(super) const PATH: &str = "/api/v1/metrics";
+const PATH: &str = "/api/v1/metrics";
 /// A survey of the index takes tens of milliseconds, so scrapes that come close together share one.
 const WARMTH_LASTS: Duration = Duration::from_secs(10);
 
 /// When the last survey was made, and the cached bytes that it found for each dataset.
 type Warmth = Option<(Instant, HashMap<String, u64>)>;
+
+/// All that one page shows.
+#[derive(Default)]
+pub struct Scrape {
+    pub metrics: Metrics,
+    pub ready: bool,
+    /// In seconds since the Unix epoch.
+    pub start_time: u64,
+    /// By dataset.
+    pub cached_bytes: HashMap<String, u64>,
+    pub preloads: Vec<Preload>,
+}
+
+impl Scrape {
+    pub fn render(&self) -> String {
+        let (mut page, metrics) = (Page::default(), &self.metrics);
+        node::process(&mut page, self);
+        node::reads(&mut page, metrics);
+        datasets::totals(&mut page, self);
+        datasets::preloads(&mut page, self);
+        cluster::render(&mut page, metrics);
+        datasets::shares(&mut page, &metrics.shares);
+        datasets::hosts(&mut page, &metrics.hosts);
+        cache::tiers(&mut page, &metrics.cache);
+        cache::drives(&mut page, &metrics.cache.drives);
+        node::reactors(&mut page, &metrics.cores);
+        page.0
+    }
+}
 
 pub(super) fn routes() -> Router<Arc<Node>> {
     let started = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
@@ -44,7 +77,7 @@ async fn text(
     node: Arc<Node>,
     started: Duration,
     warmth: Arc<Mutex<Warmth>>,
-) -> Result<impl IntoResponse, Refusal> {
+) -> Result<impl IntoResponse, Failure> {
     // Held to the end, so that many scrapes at once occupy one thread.
     let warmth = &mut *warmth.lock().await;
     let (ready, metrics) = (node.is_ready(), node.metrics());
@@ -55,7 +88,6 @@ async fn text(
     let (_, cached_bytes) = match warmth {
         Some(warmth) => warmth,
         None => {
-            let stopping = |_| (StatusCode::SERVICE_UNAVAILABLE, "stopping\n".into());
             let datasets = node.status().await.map_err(stopping)?.datasets;
             let found = datasets.into_iter().map(|it| (it.name, it.cached_bytes));
             warmth.insert((Instant::now(), found.collect()))
@@ -71,4 +103,10 @@ async fn text(
     };
     let kind = "text/plain; version=0.0.4; charset=utf-8";
     Ok(([(header::CONTENT_TYPE, kind)], scrape.render()))
+}
+
+impl Client {
+    pub async fn metrics(&self) -> anyhow::Result<Metrics> {
+        self.call(Method::GET, PATH, None).await
+    }
 }

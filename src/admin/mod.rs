@@ -1,4 +1,7 @@
 //! The HTTP API of a running node, and a client for it. Runs on the housekeeping threads.
+//!
+//! `server` accepts connections, and `guard` checks each request against the `token`. `client` makes
+//! requests. Each of the others has the routes of one topic.
 
 mod client;
 mod dashboard;
@@ -17,9 +20,10 @@ use std::sync::Arc;
 
 use axum::extract::{DefaultBodyLimit, State};
 use axum::http::StatusCode;
-use axum::routing::{get, post};
+use axum::routing::get;
 use axum::{Json, Router, middleware};
 use tokio::net::TcpListener;
+use tokio::task::JoinError;
 
 pub use client::{Client, Rejected};
 #[cfg(feature = "internals")]
@@ -29,12 +33,16 @@ pub use token::Token;
 use crate::node::{Node, Status};
 
 const STATUS: &str = "/api/v1/status";
-const DATASETS: &str = "/api/v1/datasets";
 /// Room for the most globs that a request may have.
 const LARGEST_REQUEST: usize = 512 << 10;
 
 /// A response that is not a success, with a line of text that says why.
-type Refusal = (StatusCode, String);
+type Failure = (StatusCode, String);
+
+/// For a task of the node's that did not finish, as when the runtime ends.
+fn stopping(_: JoinError) -> Failure {
+    (StatusCode::SERVICE_UNAVAILABLE, "stopping\n".into())
+}
 
 /// Answers requests until the runtime ends.
 pub async fn serve(listener: TcpListener, node: Arc<Node>, token: Token) {
@@ -43,21 +51,11 @@ pub async fn serve(listener: TcpListener, node: Arc<Node>, token: Token) {
         token,
         is_on_loopback: address.is_ok_and(|it| it.ip().to_canonical().is_loopback()),
     };
-    let dataset = |rest| format!("{DATASETS}/{{name}}{rest}");
     let routes = Router::new()
         .route("/healthz", get(async || "ok\n"))
         .route("/readyz", get(ready))
         .route(STATUS, get(status))
-        .route(DATASETS, get(datasets::list))
-        .route(&dataset(""), post(datasets::add).delete(datasets::remove))
-        .route(&dataset("/refresh"), post(datasets::refresh))
-        .route(&dataset("/versions"), get(datasets::versions))
-        .route(
-            &dataset("/preloads"),
-            get(datasets::preloads).post(datasets::preload),
-        )
-        .route(&dataset("/preloads/cancel"), post(datasets::cancel_preload))
-        .route(&dataset("/escaped"), get(escaped::list))
+        .merge(datasets::routes())
         .merge(doctor::routes())
         .merge(drain::routes())
         .merge(metrics::routes())
@@ -80,7 +78,6 @@ async fn ready(State(node): State<Arc<Node>>) -> (StatusCode, &'static str) {
     }
 }
 
-async fn status(State(node): State<Arc<Node>>) -> Result<Json<Status>, Refusal> {
-    let stopping = |_| (StatusCode::SERVICE_UNAVAILABLE, "stopping\n".into());
+async fn status(State(node): State<Arc<Node>>) -> Result<Json<Status>, Failure> {
     node.status().await.map(Json).map_err(stopping)
 }

@@ -96,11 +96,7 @@ fn create(state_dir: &Path, path: &Path) -> io::Result<()> {
     let secret: [u8; 32] = crate::auth::random();
     // It has mode 0600 from the start.
     let mut draft = tempfile::NamedTempFile::new_in(state_dir)?;
-    writeln!(
-        draft,
-        "{}",
-        secret.map(|byte| format!("{byte:02x}")).concat()
-    )?;
+    writeln!(draft, "{}", crate::origin::hex(&secret))?;
     draft.as_file().sync_all()?;
     match draft.persist_noclobber(path) {
         Err(failed) if failed.error.kind() != ErrorKind::AlreadyExists => Err(failed.error),

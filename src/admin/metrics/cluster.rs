@@ -1,10 +1,10 @@
-//! The metrics of a cluster, as this node sees it. Add, never rename.
+//! The metrics of a cluster, as this node sees it.
 
 use super::page::Page;
 use crate::node::{MemberState, Metrics};
 
 pub(super) fn render(page: &mut Page, metrics: &Metrics) {
-    page.rows([], [([], metrics)]).gauge(
+    page.one(metrics).gauge(
         "forebay_drained",
         "1 while the node asks hosts to read elsewhere.",
         |it| it.drained,
@@ -12,7 +12,7 @@ pub(super) fn render(page: &mut Page, metrics: &Metrics) {
     let Some(cluster) = &metrics.cluster else {
         return;
     };
-    page.rows([], [([], cluster)])
+    page.one(cluster)
         .gauge(
             "forebay_cluster_catalog_failing",
             "1 while the node cannot use the catalog.",

@@ -19,6 +19,11 @@ pub trait Value {
 }
 
 impl Page {
+    /// For families that have one series, with no labels.
+    pub fn one<T>(&mut self, row: T) -> Rows<'_, T> {
+        self.rows([], [([], row)])
+    }
+
     pub fn rows<T, const N: usize>(
         &mut self,
         names: [&str; N],

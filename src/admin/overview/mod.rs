@@ -3,7 +3,7 @@
 //! The node samples its own metrics each second, so a view opens with a history and a verdict.
 
 mod addresses;
-mod finding;
+mod banner;
 mod history;
 mod rates;
 mod rows;
@@ -12,24 +12,26 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use axum::extract::{Query, State};
-use axum::http::StatusCode;
+use axum::http::Method;
 use axum::routing::get;
 use axum::{Json, Router};
+use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
 use serde::{Deserialize, Serialize};
 use tokio::sync::Mutex;
 use tokio::time::{Instant, MissedTickBehavior, interval_at};
 
 pub use self::addresses::reachable;
-pub use self::finding::{Finding, Tone};
+use self::banner::Banner;
+pub use self::banner::Tone;
 use self::history::History;
 pub use self::history::{KEPT_POINTS, Point};
 use self::rates::Latencies;
 pub use self::rates::Rates;
 use self::rows::{CoreRow, DatasetRow, DriveRow, HostRow};
-use super::Refusal;
+use super::{Client, Failure, stopping};
 use crate::node::{ClusterStatus, Node, Preload, Status};
 
-pub(super) const PATH: &str = "/api/v1/overview";
+const PATH: &str = "/api/v1/overview";
 const PERIOD: Duration = Duration::from_secs(1);
 /// A status searches the cache's index, so all viewers share one for this long.
 const STATUS_LIFE: Duration = Duration::from_secs(3);
@@ -42,7 +44,7 @@ pub struct Overview {
     pub version: String,
     pub ready: bool,
     pub uptime_seconds: f64,
-    pub verdict: Finding,
+    pub verdict: Banner,
     /// Faults, a sentence each.
     pub alerts: Vec<String>,
     /// These, like the rates in the rows, are over the last ten seconds.
@@ -107,24 +109,23 @@ impl Watch {
         }
     }
 
-    async fn status(&self) -> Option<Arc<Status>> {
+    async fn status(&self) -> Result<Arc<Status>, Failure> {
         let mut kept = self.status.lock().await;
         let fresh = (kept.as_ref()).filter(|(taken, it)| it.ready && taken.elapsed() < STATUS_LIFE);
         if let Some((_, status)) = fresh {
-            return Some(status.clone());
+            return Ok(status.clone());
         }
-        let status = Arc::new(self.node.status().await.ok()?);
+        let status = Arc::new(self.node.status().await.map_err(stopping)?);
         *kept = Some((Instant::now(), status.clone()));
-        Some(status)
+        Ok(status)
     }
 }
 
 async fn answer(
     State(watch): State<Arc<Watch>>,
     Query(viewer): Query<Viewer>,
-) -> Result<Json<Overview>, Refusal> {
-    let stopping = || (StatusCode::SERVICE_UNAVAILABLE, "stopping\n".into());
-    let status = watch.status().await.ok_or_else(stopping)?;
+) -> Result<Json<Overview>, Failure> {
+    let status = watch.status().await?;
     let addresses = addresses::for_mount(&status);
     let history = watch.history.lock().await;
     let span = history.recent();
@@ -140,8 +141,8 @@ async fn answer(
         version: status.version.clone(),
         ready: status.ready,
         uptime_seconds: span.last.uptime_seconds,
-        verdict: Finding::new(history.verdict(), status.ready, &now),
-        alerts: finding::alerts(&span, &status),
+        verdict: Banner::new(history.verdict(), status.ready, &now),
+        alerts: banner::alerts(&span, &status),
         now,
         latency: span.latencies(),
         history: history.after(after),
@@ -158,4 +159,13 @@ async fn answer(
         ram_bytes: cache.ram_bytes,
         ram_used_bytes: cache.ram_used_bytes,
     }))
+}
+
+impl Client {
+    pub async fn overview(&self, viewer: &Viewer) -> anyhow::Result<Overview> {
+        let Viewer { after, run, hosts } = viewer;
+        let hosts = utf8_percent_encode(hosts, NON_ALPHANUMERIC);
+        let path = format!("{PATH}?after={after}&run={run}&hosts={hosts}");
+        self.call(Method::GET, &path, None).await
+    }
 }

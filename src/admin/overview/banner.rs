@@ -11,7 +11,7 @@ use crate::node::{ClusterStatus, Status};
 const MOST_NAMES: usize = 3;
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
-pub struct Finding {
+pub struct Banner {
     pub tone: Tone,
     pub headline: String,
     /// The rest are sentences.
@@ -31,7 +31,7 @@ pub enum Tone {
     Failing,
 }
 
-impl Finding {
+impl Banner {
     pub(super) fn new(verdict: Option<Verdict>, is_ready: bool, now: &Rates) -> Self {
         let Some(verdict) = verdict.filter(|it| is_ready || it.cause != Cause::Idle) else {
             return Self {
