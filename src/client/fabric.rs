@@ -68,7 +68,7 @@ impl Controller {
         route: Route,
         queues: Option<u16>,
     ) -> anyhow::Result<Self> {
-        let host = request.host.host_nqn.as_deref().unwrap_or_default();
+        let host = request.host_nqn();
         // A duplicate, since a connection that was made by hand may end whenever its maker likes.
         let mut options = format!(
             "nqn={},transport={},traddr={},trsvcid={},hostnqn={host},hostid={},\

@@ -82,6 +82,10 @@ impl Request {
             tuning: Tuning::default(),
         }
     }
+
+    fn host_nqn(&self) -> &str {
+        self.host.host_nqn.as_deref().unwrap_or_default()
+    }
 }
 
 /// How paths are kept.

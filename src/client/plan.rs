@@ -91,7 +91,7 @@ impl Plan {
                 Some(Failure::Target(initiator::Error::NoSubsystem(_))) => {
                     bail!(Unlisted(format!(
                         "{address} does not serve {version}; `forebay dataset versions {dataset}` on \
-                     that node lists those that it does"
+                         that node lists those that it does"
                     )))
                 }
                 Some(Failure::Target(error)) => return Err(error.into()),
@@ -156,7 +156,7 @@ pub fn current(request: &Request, found: &Found) -> anyhow::Result<Version> {
         [] => "nothing".into(),
         names => names.join(", "),
     };
-    let host = request.host.host_nqn.as_deref().unwrap_or_default();
+    let host = request.host_nqn();
     bail!(Unlisted(format!(
         "{address} has no dataset {dataset:?} for the host {host}; it serves {others}"
     )))

@@ -23,7 +23,7 @@ const LAG_PAUSE: Duration = Duration::from_millis(500);
 const QUEUES: usize = 64;
 const LEAST_QUEUES: usize = 2;
 /// A node grants no more than this.
-const MOST_QUEUES: usize = 16;
+pub const MOST_QUEUES: usize = 16;
 
 /// One path to a subsystem.
 #[derive(Clone, Copy, Debug, PartialEq)]

@@ -8,14 +8,16 @@ use std::{fs, io};
 
 use rustix::fs::{AtFlags, CWD, StatxFlags, statx};
 
-/// A line of `mountinfo`.
+/// A line of `mountinfo`. See proc_pid_mountinfo(5).
 pub struct Entry {
-    id: Option<u64>,
+    pub id: Option<u64>,
     /// As `MAJOR:MINOR`.
     pub device: String,
     pub directory: PathBuf,
     pub kind: String,
     pub source: String,
+    /// Whether mounts under it propagate to its peers.
+    pub is_shared: bool,
 }
 
 pub fn entries(mountinfo: &[u8]) -> impl Iterator<Item = Entry> {
@@ -29,6 +31,7 @@ pub fn entries(mountinfo: &[u8]) -> impl Iterator<Item = Entry> {
             directory: unescape(fields.get(4)?),
             kind: word(dash + 1)?,
             source: word(dash + 2).unwrap_or_default(),
+            is_shared: (fields.get(6..dash)?.iter()).any(|tag| tag.starts_with(b"shared:")),
         })
     })
 }
@@ -74,4 +77,16 @@ pub(super) fn is_used_anywhere(ending: &Path) -> bool {
         .filter(|it| fs::read_link(it.join("ns/mnt")).is_ok_and(|name| namespaces.insert(name)))
         .filter_map(|process| fs::read(process.join("mountinfo")).ok())
         .any(|table| entries(&table).any(|it| it.directory.ends_with(ending)))
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn only_a_tag_marks_a_mount_as_shared() {
+        let table = b"1 0 8:1 / / rw master:2 shared:1 - ext4 /dev/sda1 rw\n\
+                      2 1 8:2 / /slave rw master:1 - ext4 /dev/sda2 rw\n\
+                      3 1 0:9 / /private rw - nfs shared:/export rw\n";
+        let shared = Vec::from_iter(super::entries(table).map(|it| it.is_shared));
+        assert_eq!(shared, [true, false, false]);
+    }
 }

@@ -48,16 +48,11 @@ struct Note {
     token: u64,
 }
 
-fn file(request: &Request, version: &Version) -> anyhow::Result<PathBuf> {
-    let host = request.host.host_nqn.as_deref().unwrap_or_default();
-    ledger::file(NOTES, format!("{version} {host}"))
-}
-
 /// Asks for the upkeep of a version that has just been connected.
 pub fn enrol(request: &Request, plan: &Plan, readahead_bytes: Option<u64>) -> anyhow::Result<()> {
     let note = Note {
         nqn: plan.version.nqn(),
-        host_nqn: request.host.host_nqn.clone().unwrap_or_default(),
+        host_nqn: request.host_nqn().into(),
         addresses: request.addresses.to_string(),
         listed: plan.listed.iter().map(ToString::to_string).collect(),
         paths: request.paths,
@@ -66,7 +61,8 @@ pub fn enrol(request: &Request, plan: &Plan, readahead_bytes: Option<u64>) -> an
         readahead_bytes,
         token: fastrand::u64(..),
     };
-    let path = file(request, &plan.version)?;
+    let path = ledger::file(NOTES, format!("{} {}", plan.version, note.host_nqn))?;
+    // `Note::all` knows a draft by its extension.
     let next = path.with_extension("next");
     fs::write(&next, serde_json::to_vec(&note)?)
         .and_then(|()| fs::rename(&next, &path))

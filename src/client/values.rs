@@ -3,10 +3,10 @@
 use std::ops::RangeInclusive;
 use std::time::Duration;
 
+use super::probe::MOST_QUEUES;
 use crate::config::parse_size;
 
-/// A node grants no more.
-pub const QUEUES: RangeInclusive<i64> = 1..=16;
+pub const QUEUES: RangeInclusive<i64> = 1..=MOST_QUEUES as i64;
 const MOST_READAHEAD: u64 = 1 << 30;
 /// The kernel counts seconds in an `int`.
 const LONGEST_TIME: Duration = Duration::from_secs(366 * 24 * 3600);

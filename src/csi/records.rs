@@ -4,7 +4,7 @@
 //! of keys.
 
 use std::fs::{self, DirBuilder, File, TryLockError};
-use std::io::{ErrorKind, Write};
+use std::io::ErrorKind;
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
@@ -14,6 +14,7 @@ use serde::{Deserialize, Serialize};
 
 use super::volume::Volume;
 use crate::auth::Keys;
+use crate::files::replace;
 
 /// The number is the format's version.
 const HOME: &str = "/run/forebay-csi/1";
@@ -68,13 +69,8 @@ impl Records {
     }
 
     pub fn put(&self, record: &Record) -> anyhow::Result<()> {
-        let put = || {
-            let mut draft = tempfile::NamedTempFile::new_in(HOME)?;
-            draft.write_all(&serde_json::to_vec(record)?)?;
-            draft.persist(file(&record.target))?;
-            anyhow::Ok(())
-        };
-        put().with_context(|| format!("cannot write in {HOME}"))
+        replace(&file(&record.target), &serde_json::to_vec(record)?)
+            .with_context(|| format!("cannot write in {HOME}"))
     }
 
     pub fn remove(&self, target: &Path) -> anyhow::Result<()> {

@@ -11,6 +11,7 @@ use rustix::fs::{AtFlags, CWD, StatxFlags, statx};
 use tonic::Status;
 
 use super::volume::required;
+use crate::client::table::entries;
 use crate::mutex::lock;
 
 pub struct Targets {
@@ -43,7 +44,7 @@ impl Targets {
         let id = statx(CWD, &self.resolved, AtFlags::empty(), StatxFlags::MNT_ID)?.stx_mnt_id;
         let table = fs::read("/proc/self/mountinfo").context("cannot list the mounts")?;
         ensure!(
-            is_shared(&String::from_utf8_lossy(&table), id),
+            entries(&table).any(|it| it.id == Some(id) && it.is_shared),
             "mounts under {:?} would not reach the kubelet; give that volume of the plugin's \
              container `mountPropagation: Bidirectional`",
             self.pods
@@ -107,14 +108,6 @@ impl Drop for Claim<'_> {
     fn drop(&mut self) {
         lock(&self.targets.claimed).remove(&self.path);
     }
-}
-
-/// See proc_pid_mountinfo(5): the tags follow the first six fields, and end at a dash.
-fn is_shared(mountinfo: &str, id: u64) -> bool {
-    let start = format!("{id} ");
-    let line = mountinfo.lines().find(|line| line.starts_with(&start));
-    let fields = line.unwrap_or_default().split(' ');
-    (fields.skip(6).take_while(|it| *it != "-")).any(|tag| tag.starts_with("shared:"))
 }
 
 #[cfg(test)]

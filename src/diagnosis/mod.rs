@@ -1,8 +1,8 @@
 //! Names what limits reads, with the evidence and the fix.
 //!
 //! `node`, `client` and `gpu` each turn a series of snapshots into shares and counts. `rules` is a
-//! pure function from those to a [`Verdict`], and `words` spells it out. `mounts` takes a client's
-//! snapshots. Uses `node` and below.
+//! pure function from those to a [`Verdict`], and `words` spells it out. `mounts` finds and checks a
+//! client's mounts, and takes its snapshots. Uses the crate's `node` and `client`, and below.
 
 mod client;
 pub mod gpu;
