@@ -152,12 +152,7 @@ impl Hit {
         let (mut bytes, handle, offset, len) = (self.stem(), self.handle, self.start, self.len);
         async move {
             let read = async {
-                let share = service
-                    .exports
-                    .shares()
-                    .iter()
-                    .find(|it| it.id() == handle.export);
-                let share = share.ok_or(Status::IO)?;
+                let share = service.exports.share(handle.export).ok_or(Status::IO)?;
                 let memory = service.memory.take_for_copy(len).await?;
                 Ok::<_, Status>((share.read(handle.ino, offset, len).await?, memory))
             };

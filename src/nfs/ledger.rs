@@ -1,6 +1,6 @@
 //! What the server keeps in `state_dir`: who it is, and which clients a restart waits for.
 
-use std::fs::{self};
+use std::fs;
 use std::io::{self, ErrorKind};
 use std::path::{Path, PathBuf};
 

@@ -56,11 +56,11 @@ pub const CROWDED_PATIENCE: Duration = Duration::from_millis(500);
 pub const COPY_PATIENCE: Duration = Duration::from_secs(2);
 /// How long a connection whose socket is full keeps the cache's buffers.
 pub const HOLD_WHILE_BLOCKED: Duration = Duration::from_millis(100);
-/// How long a client may take to send the rest of a request, or to read any of its replies.
+/// How long a client may take to send the rest of a long request, or to read any of its replies.
 pub const STALL_TIMEOUT: Duration = Duration::from_secs(30);
 /// The same while it holds memory that others wait for.
 pub const STALL_TIMEOUT_WHILE_NEEDED: Duration = Duration::from_secs(5);
-/// How long a connection may go without a session's request. Linux renews its lease on one
+/// How long a connection may go without a compound. Linux renews its lease on one
 /// connection at a time, and opens the others again when it needs them.
 pub const IDLE_TIMEOUT: Duration = Duration::from_secs(6 * 60);
 /// The same before its first request.

@@ -24,9 +24,9 @@ mod xdr;
 
 pub use exports::Exports;
 pub use service::Service;
-use status::Status;
-
-use crate::mutex::lock;
 pub use tcp::Connections;
 #[cfg(feature = "internals")]
 pub use {op::Op, op::Preamble, rpc::Message, tcp::Inbox, tcp::Need};
+
+use self::status::Status;
+use crate::mutex::lock;

@@ -85,7 +85,7 @@ impl Service {
     }
 
     /// Once every writer from before the restart is back, what none has reclaimed counts as closed.
-    pub(super) fn count_writers(&self) {
+    pub(super) fn close_unreclaimed(&self) {
         if !self.state().awaits_writers() {
             (self.exports.shares().iter()).for_each(|it| it.stop_awaiting_writers());
         }
@@ -122,7 +122,7 @@ async fn keep_time(service: Weak<Service>) {
         }
         let open = service.state().open_exports();
         service.exports.touch(&open);
-        service.count_writers();
+        service.close_unreclaimed();
         if !has_ended_grace && !service.state().is_in_grace() {
             has_ended_grace = true;
             service

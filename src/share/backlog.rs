@@ -124,11 +124,8 @@ impl Share {
             super::names::check_name(name.as_bytes())?;
         }
         let prefix = format!("{path}/");
-        Ok(self
-            .ask(false, || self.tree.describe(path))
-            .await?
-            .is_some()
-            || self.ask(false, || self.has_keys(&prefix)).await?)
+        let file = self.ask(false, || self.tree.describe(path)).await?;
+        Ok(file.is_some() || self.ask(false, || self.has_keys(&prefix)).await?)
     }
 
     pub fn space(&self) -> Space {

@@ -6,7 +6,7 @@ use std::time::Duration;
 use super::record::{Meta, Record};
 use super::spool::{Lane, Piece, Refusal};
 use super::view::{LOST, Unread};
-use super::{Access, Attributes, Changes, Data, Error, Ino, Kind, MAX_IO, Share, Time};
+use super::{Access, Changes, Data, Error, Ino, Kind, MAX_IO, Share, Time};
 use crate::origin;
 
 /// Enough for a drive that fails every write to be given up on.
@@ -17,19 +17,19 @@ const PAUSE: Duration = Duration::from_millis(50);
 
 impl Share {
     /// Each open needs one [`Self::close`] with the same access.
-    pub async fn open(&self, ino: Ino, access: Access) -> Result<Attributes, Error> {
+    pub async fn open(&self, ino: Ino, access: Access) -> Result<(), Error> {
         if access == Access::Write {
             self.admit()?;
         }
         self.attributes(ino).await?;
         let mut state = self.state();
-        let attributes = state.attributes(state.file(ino)?);
+        state.file(ino)?;
         let memory = state.memory(ino)?;
         match access {
             Access::Read => memory.readers += 1,
             Access::Write => memory.writers += 1,
         }
-        Ok(attributes)
+        Ok(())
     }
 
     /// The last writer's close queues the upload, and when writing through, waits for it.
@@ -105,13 +105,13 @@ impl Share {
         }
     }
 
-    pub async fn set_attributes(&self, ino: Ino, changes: Changes) -> Result<Attributes, Error> {
+    pub async fn set_attributes(&self, ino: Ino, changes: Changes) -> Result<(), Error> {
         self.admit()?;
         self.attributes(ino).await?;
         if let Some(size) = changes.size {
             self.prepare_edit(ino, size).await?;
         }
-        let attributes = {
+        {
             let mut state = self.state();
             let (node, now) = (state.node(ino)?, Time::now());
             let (meta, is_file) = (Meta::from(changes), node.kind == Kind::File);
@@ -122,12 +122,9 @@ impl Share {
             if is_relabelled || (changes.size.is_some() && meta.mtime.is_some()) {
                 state.log(Record::Label(ino, meta, now));
             }
-            let attributes = state.attributes(state.node(ino)?);
             state.let_go(ino);
-            attributes
-        };
-        self.conclude_for(ino).await?;
-        Ok(attributes)
+        }
+        self.conclude_for(ino).await
     }
 
     /// Up to [`MAX_IO`] bytes of any file, by copying. See [`Self::view`] for the fast way.

@@ -186,7 +186,7 @@ impl Spool {
         lane
     }
 
-    /// Writes between one byte and an extent to every copy. It does not flush.
+    /// Writes from one byte up to an extent to every copy. It does not flush.
     pub async fn store(&self, lane: Lane, bytes: &[u8]) -> Result<Piece, Refusal> {
         let (segment, block, _write) = self.reserve(lane, bytes.len().div_ceil(BLOCK))?;
         if let Err(error) = self.cache.write_lent(&segment.copies(), block, bytes).await {

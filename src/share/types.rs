@@ -13,6 +13,8 @@ pub const ROOT: Ino = Ino(1);
 pub const MAX_NAME: usize = 255;
 /// The longest read or write.
 pub const MAX_IO: usize = 1 << 20;
+/// Cookies below this have meanings of their own in NFS.
+pub const FIRST_COOKIE: u64 = 3;
 
 /// Since the Unix epoch.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -28,6 +30,11 @@ impl Time {
             seconds: now.as_second(),
             nanos: now.subsec_nanosecond().unsigned_abs(),
         }
+    }
+
+    /// A time of the clock as one number, for [`Attributes::change`].
+    pub fn as_nanos(self) -> u64 {
+        self.seconds.unsigned_abs() * 1_000_000_000 + u64::from(self.nanos)
     }
 }
 

@@ -1,10 +1,8 @@
-//! Carrying out the queue. Jobs take effect one by one, and each is in the journal as done before
-//! the next may. Large files send their parts ahead of their turn.
+//! One try at storing a file or a marker, and what to do if somebody else has written its key.
 //!
-//! A job is tried until it works. Each object names the job that wrote it, so a try after a crash
-//! or a lost reply knows its own work from somebody else's.
+//! Each object names the job that wrote it, so a try after a crash or a lost reply knows its own
+//! work from somebody else's.
 
-use std::collections::{BTreeSet, HashSet};
 use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
@@ -13,63 +11,20 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use futures_util::future::BoxFuture;
-use tokio::task::JoinSet;
 
 use super::layer::{self, Layer, Span};
-use super::record::{Action, Base, Job, Meta, Record};
-use super::state::{State, size_of_base};
+use super::record::{Action, Base, Meta, Record};
+use super::state::size_of_base;
 use super::view::{LOST, Stored, Unread};
 use super::{Ino, Kind, MAX_IO, Share, Time};
 use crate::origin::{Content, Draft, Error, Object, PART, quoted};
 
-/// Files that send parts at once, and how far into the queue they are looked for.
-const UPLOADS: usize = 4;
-const LOOK_AHEAD: usize = 256;
-const FIRST_PAUSE: Duration = Duration::from_millis(50);
-const LONGEST_PAUSE: Duration = Duration::from_secs(5);
-/// A store that refuses this often for no reason that it shows has something else at the key.
-const REFUSALS: u32 = 4;
 const CONFLICT: &str = ".conflict-";
 const INCOMPLETE: &str = ".incomplete";
 /// Leaves room in a name for the marks above.
 const LONGEST_STEM: usize = 200;
 
-pub async fn run(share: Arc<Share>) {
-    let (mut tasks, mut running) = (JoinSet::new(), BTreeSet::new());
-    loop {
-        let picked = pick(&mut share.state(), &running);
-        for (number, is_retry) in picked {
-            running.insert(number);
-            tasks.spawn(Arc::clone(&share).work(number, is_retry));
-        }
-        tokio::select! {
-            () = share.queued.notified() => {}
-            Some(Ok(number)) = tasks.join_next() => {
-                running.remove(&number);
-            }
-        }
-    }
-}
-
-/// The jobs to start, each with whether it was started before.
-fn pick(state: &mut State, running: &BTreeSet<u64>) -> Vec<(u64, bool)> {
-    let (first, mut keys, mut picked) = (state.header.done + 1, HashSet::new(), Vec::new());
-    for (job, number) in state.queue.iter().zip(first..).take(LOOK_AHEAD) {
-        let is_large = (state.nodes.get(&job.ino).zip(job.layer())).is_some_and(|(node, layer)| {
-            node.memory.jobs.front() == Some(&number) && layer.size(size_of_base(&node.base)) > PART
-        });
-        let may_go = keys.insert(&job.key) && is_large && running.len() + picked.len() < UPLOADS;
-        if (number == first || may_go) && !running.contains(&number) {
-            picked.push((number, job.is_started));
-        }
-    }
-    for (number, _) in &picked {
-        state.queue[(number - first) as usize].is_started = true;
-    }
-    picked
-}
-
-enum Outcome {
+pub enum Outcome {
     Done(Option<Object>),
     /// The job has changed, or needs a closer look.
     Again,
@@ -77,130 +32,7 @@ enum Outcome {
     Refused,
 }
 
-impl Share {
-    async fn work(self: Arc<Self>, number: u64, mut is_retry: bool) -> u64 {
-        self.save_until_done().await;
-        let (mut pause, mut refusals) = (FIRST_PAUSE, 0);
-        let most_steps = Arc::default();
-        let stored = loop {
-            self.may_upload().await;
-            let is_blocked = refusals >= REFUSALS;
-            let outcome = self
-                .attempt(number, is_retry, is_blocked, &most_steps)
-                .await;
-            is_retry = true;
-            match outcome {
-                Ok(Outcome::Done(stored)) => break stored,
-                Ok(Outcome::Again) => refusals = 0,
-                Ok(Outcome::Refused) => {
-                    tokio::time::sleep(FIRST_PAUSE * refusals * refusals).await;
-                    refusals += 1;
-                }
-                Err(error) => {
-                    self.turn(number).await;
-                    if self.skip_or_report(number, error) {
-                        continue;
-                    }
-                    tokio::time::sleep(pause.mul_f64(0.5 + fastrand::f64() / 2.0)).await;
-                    pause = LONGEST_PAUSE.min(pause * 2);
-                }
-            }
-            self.save_until_done().await;
-        };
-        if let Some(file) = stored.as_ref().filter(|it| !it.key.ends_with(b"/")) {
-            self.uploaded_files.fetch_add(1, Relaxed);
-            self.uploaded_bytes.fetch_add(file.size, Relaxed);
-        }
-        self.note_success(number);
-        (self.state()).log(Record::Done(stored.as_ref().map(Base::from)));
-        self.save_until_done().await;
-        self.done.send_modify(|done| done.jobs = number);
-        number
-    }
-
-    async fn save_until_done(&self) {
-        while self.save().await.is_err() {
-            tokio::time::sleep(LONGEST_PAUSE).await;
-        }
-    }
-
-    async fn turn(&self, number: u64) {
-        // The sender lives as long as the share.
-        let _ = (self.done.subscribe())
-            .wait_for(|done| done.jobs + 1 >= number)
-            .await;
-        self.may_upload().await;
-    }
-
-    async fn attempt(
-        self: &Arc<Self>,
-        number: u64,
-        is_retry: bool,
-        is_blocked: bool,
-        most_steps: &Arc<AtomicU64>,
-    ) -> Result<Outcome, Error> {
-        let found = {
-            let state = self.state();
-            state.job(number).and_then(|job| {
-                let node = state.nodes.get(&job.ino)?;
-                Some((job.clone(), node.kind, node.base.clone(), node.left.clone()))
-            })
-        };
-        let Some((job, kind, base, mut doomed)) = found else {
-            self.turn(number).await;
-            return Ok(Outcome::Done(None));
-        };
-        let Job {
-            ino, key, action, ..
-        } = job;
-        match action {
-            Action::Store { layer, meta, .. } => {
-                let upload = Upload {
-                    share: Arc::clone(self),
-                    number,
-                    ino,
-                    key,
-                    size: layer.size(size_of_base(&base)),
-                    layer,
-                    stored: base.as_ref().map(|it| Arc::new(self.stored(it))),
-                    is_base_gone: false,
-                    is_key_free: false,
-                    steps: AtomicU64::new(0),
-                    most_steps: Arc::clone(most_steps),
-                };
-                return upload.attempt(kind, meta, is_retry, is_blocked).await;
-            }
-            Action::Erase if kind == Kind::File => doomed.extend(base.clone()),
-            Action::Nothing => doomed.clear(),
-            Action::Sweep | Action::Erase => {}
-        }
-        self.turn(number).await;
-        for object in doomed {
-            self.limited(self.tree.erase(&object.object())).await?;
-        }
-        if kind == Kind::Directory && !matches!(action, Action::Nothing) {
-            let marker = Object {
-                key: key.into(),
-                ..Object::default()
-            };
-            match self.limited(self.tree.erase(&marker)).await {
-                // It never had one, perhaps because the store refuses the name.
-                Err(Error::Permanent(_)) if base.is_none() => {}
-                outcome => outcome?,
-            }
-        }
-        Ok(Outcome::Done(None))
-    }
-
-    async fn limited<T>(&self, request: BoxFuture<'_, Result<T, Error>>) -> Result<T, Error> {
-        const LIMIT: Duration = Duration::from_secs(60);
-        let silent = || Error::Transient(format!("the origin sent no answer in {LIMIT:?}"));
-        (tokio::time::timeout(LIMIT, request).await).unwrap_or_else(|_| Err(silent()))
-    }
-}
-
-/// One try at storing a file or a marker.
-struct Upload {
+pub struct Upload {
     share: Arc<Share>,
     number: u64,
     ino: Ino,
@@ -219,7 +51,31 @@ struct Upload {
 }
 
 impl Upload {
-    async fn attempt(
+    pub fn new(
+        share: &Arc<Share>,
+        number: u64,
+        ino: Ino,
+        key: String,
+        layer: Layer,
+        base: Option<Base>,
+        most_steps: &Arc<AtomicU64>,
+    ) -> Self {
+        Self {
+            share: Arc::clone(share),
+            number,
+            ino,
+            key,
+            size: layer.size(size_of_base(&base)),
+            layer,
+            stored: base.map(|it| Arc::new(share.stored(&it))),
+            is_base_gone: false,
+            is_key_free: false,
+            steps: AtomicU64::new(0),
+            most_steps: Arc::clone(most_steps),
+        }
+    }
+
+    pub async fn attempt(
         mut self,
         kind: Kind,
         meta: Meta,
@@ -233,7 +89,7 @@ impl Upload {
         if is_retry && kind == Kind::File {
             share.turn(self.number).await;
             self.tidy().await?;
-            present = share.limited(share.tree.describe(&self.key)).await?;
+            present = limited(share.tree.describe(&self.key)).await?;
             if let Some(ours) = present.take_if(|it| it.labels.token == labels.token) {
                 return Ok(Outcome::Done(Some(ours.object)));
             }
@@ -241,7 +97,7 @@ impl Upload {
         }
         let shows_base = kind == Kind::File && !self.layer.hides_all_beneath();
         if let Some(base) = self.base().filter(|_| shows_base) {
-            match share.limited(share.tree.describe(&base.key)).await? {
+            match limited(share.tree.describe(&base.key)).await? {
                 Some(now) if Base::from(&now.object) == base => labels.others = now.labels.others,
                 _ if !is_retry => return Ok(Outcome::Again),
                 now if self.follow(now.as_ref().map(|it| Base::from(&it.object))) => {
@@ -297,7 +153,7 @@ impl Upload {
         if self.size <= PART {
             return Ok(());
         }
-        match self.share.limited(self.share.tree.tidy(&self.key)).await {
+        match limited(self.share.tree.tidy(&self.key)).await {
             Err(Error::Permanent(cause)) => {
                 let key = quoted(self.key.as_bytes());
                 tracing::warn!("the store may keep parts of an earlier upload of {key}: {cause}");
@@ -423,4 +279,11 @@ impl Content for Upload {
             }
         }
     }
+}
+
+/// Gives up on a request that the origin does not answer.
+pub async fn limited<T>(request: BoxFuture<'_, Result<T, Error>>) -> Result<T, Error> {
+    const LIMIT: Duration = Duration::from_secs(60);
+    let silent = || Error::Transient(format!("the origin sent no answer in {LIMIT:?}"));
+    (tokio::time::timeout(LIMIT, request).await).unwrap_or_else(|_| Err(silent()))
 }

@@ -177,7 +177,7 @@ impl Compound<'_> {
             Op::ReclaimComplete { is_for_one: true } => self.place().map(drop),
             Op::ReclaimComplete { .. } => {
                 let outcome = self.service.state().complete_reclaim(self.client()?);
-                self.service.count_writers();
+                self.service.close_unreclaimed();
                 outcome
             }
 

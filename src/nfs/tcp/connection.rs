@@ -85,7 +85,8 @@ impl Connection {
         core: &Core,
     ) -> Option<Self> {
         let (ip, now) = (address.ip().to_canonical(), Instant::now());
-        let (is_admitted, pool) = (core.service.exports.admit(ip), &core.service.memory.state);
+        let is_admitted = core.service.exports.shows_anything_to(ip);
+        let pool = &core.service.memory.state;
         Some(Self {
             _memory: if is_admitted {
                 Some(pool.try_take(CONNECTION_BYTES)?)

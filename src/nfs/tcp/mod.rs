@@ -279,10 +279,8 @@ impl Connections {
         let mut connection = self.all.remove(key);
         self.active.retain(|&other| other != key);
         connection.outbox.let_go(reader);
-        let (_, address) = (
-            epoll::delete(&self.epoll, &connection.socket),
-            connection.address,
-        );
+        let _ = epoll::delete(&self.epoll, &connection.socket);
+        let address = connection.address;
         match why {
             Ended::HungUp | Ended::Idle => {
                 tracing::debug!("the NFS connection from {address} ended: {why}")

@@ -6,22 +6,59 @@ use std::time::Duration;
 
 use crate::process::Server;
 
+// Statuses (RFC 8881, 15.1).
 pub const PERM: u32 = 1;
 pub const NOENT: u32 = 2;
+pub const IO: u32 = 5;
 pub const ACCESS: u32 = 13;
+pub const NOTDIR: u32 = 20;
 pub const ISDIR: u32 = 21;
 pub const ROFS: u32 = 30;
 pub const STALE: u32 = 70;
+pub const BADHANDLE: u32 = 10001;
 pub const DELAY: u32 = 10008;
 pub const DENIED: u32 = 10010;
 pub const GRACE: u32 = 10013;
+pub const SHARE_DENIED: u32 = 10015;
+pub const BAD_STATEID: u32 = 10025;
 pub const NO_GRACE: u32 = 10033;
+pub const BADXDR: u32 = 10036;
+pub const OPENMODE: u32 = 10038;
 pub const BADSESSION: u32 = 10052;
+pub const SEQ_MISORDERED: u32 = 10063;
+pub const SEQ_FALSE_RETRY: u32 = 10076;
 /// No status of NFS: the connection ended before the reply.
 pub const HUNG_UP: u32 = u32::MAX;
 
+// Operations (RFC 8881, 16.2.1). The operation READ is `read`.
+pub const CLOSE: u32 = 4;
+pub const COMMIT: u32 = 5;
+pub const CREATE: u32 = 6;
+pub const GETATTR: u32 = 9;
+pub const GETFH: u32 = 10;
+pub const LOCK: u32 = 12;
+pub const LOCKU: u32 = 14;
+pub const LOOKUP: u32 = 15;
+pub const LOOKUPP: u32 = 16;
+pub const OPEN: u32 = 18;
+pub const OPEN_DOWNGRADE: u32 = 21;
+pub const PUTFH: u32 = 22;
+pub const PUTROOTFH: u32 = 24;
+pub const READDIR: u32 = 26;
+pub const REMOVE: u32 = 28;
+pub const RENAME: u32 = 29;
+pub const SAVEFH: u32 = 32;
+pub const SETATTR: u32 = 34;
+pub const WRITE: u32 = 38;
+pub const EXCHANGE_ID: u32 = 42;
+pub const CREATE_SESSION: u32 = 43;
+pub const SEQUENCE: u32 = 53;
+pub const RECLAIM_COMPLETE: u32 = 58;
+
+// The access of an open.
 pub const READ: u32 = 1;
 pub const BOTH: u32 = 3;
+
 pub const SLOTS: usize = 64;
 
 pub type Handle = Vec<u8>;
@@ -114,7 +151,7 @@ impl Reply {
             return Err(status);
         }
         let _tag_and_count = (self.bytes(), self.word());
-        if self.long() == 53 << 32 {
+        if self.long() == u64::from(SEQUENCE) << 32 {
             self.take(36 + 8 * skipped + 8);
         }
         Ok(self)
@@ -127,12 +164,12 @@ pub fn read(state: StateId, offset: u64, count: usize) -> Xdr {
 
 /// An OPEN up to whether it creates.
 pub fn open(access: u32, deny: u32) -> Xdr {
-    op(18).words(&[0, access, deny]).long(0).bytes("opener")
+    op(OPEN).words(&[0, access, deny]).long(0).bytes("opener")
 }
 
 /// A write lock by a new owner.
 pub fn lock(open: StateId, owner: &str, (offset, length): (u64, u64), is_reclaim: bool) -> Xdr {
-    let range = op(12)
+    let range = op(LOCK)
         .words(&[2, is_reclaim.into()])
         .long(offset)
         .long(length);
@@ -173,8 +210,10 @@ impl Client {
     /// A client with a session, which has yet to say that it has nothing more to reclaim.
     pub fn join(address: SocketAddr, name: &str) -> Self {
         let mut client = Self::connect(address);
-        let mut identity = client.alone(op(42).long(1).bytes(name).words(&[0, 0, 0]));
-        let create = op(43).long(identity.long()).words(&[identity.word(), 0]);
+        let mut identity = client.alone(op(EXCHANGE_ID).long(1).bytes(name).words(&[0, 0, 0]));
+        let create = op(CREATE_SESSION)
+            .long(identity.long())
+            .words(&[identity.word(), 0]);
         let channel = [0, 2 << 20, 2 << 20, 4096, 16, SLOTS as u32, 0];
         let create = create.words(&channel).words(&channel).words(&[0, 0]);
         client.session = client.alone(create).id();
@@ -182,7 +221,7 @@ impl Client {
     }
 
     pub fn complete_reclaim(&mut self) {
-        self.run(&[op(58).words(&[0])]).unwrap();
+        self.run(&[op(RECLAIM_COMPLETE).words(&[0])]).unwrap();
     }
 
     /// The same session on another connection.
@@ -204,7 +243,7 @@ impl Client {
     pub fn sequenced(&mut self, slot: usize, ops: &[Xdr]) -> Xdr {
         self.numbers[slot] += 1;
         let words = [self.numbers[slot], slot as u32, slot as u32, 0];
-        self.call(&[&[op(53).raw(&self.session).words(&words)], ops].concat())
+        self.call(&[&[op(SEQUENCE).raw(&self.session).words(&words)], ops].concat())
     }
 
     pub fn send(&mut self, call: &Xdr) {
@@ -247,20 +286,30 @@ impl Client {
     }
 
     pub fn on(&mut self, file: &Handle, last: Xdr) -> Result<Reply, u32> {
-        self.run(&[op(22).bytes(file), last])
+        self.run(&[op(PUTFH).bytes(file), last])
     }
 
     /// Sends a READ and returns its XID.
     pub fn start_read(&mut self, slot: usize, file: &Handle, offset: u64, count: usize) -> u32 {
-        let call = self.sequenced(slot, &[op(22).bytes(file), read(ANONYMOUS, offset, count)]);
+        let call = self.sequenced(
+            slot,
+            &[op(PUTFH).bytes(file), read(ANONYMOUS, offset, count)],
+        );
         self.send(&call);
         self.xid
     }
 
     pub fn find(&mut self, path: &str) -> Result<Handle, u32> {
-        let lookups = path.split('/').map(|name| op(15).bytes(name));
-        let ops = [op(24)].into_iter().chain(lookups).chain([op(10)]);
+        let lookups = path.split('/').map(|name| op(LOOKUP).bytes(name));
+        let ops = [op(PUTROOTFH)]
+            .into_iter()
+            .chain(lookups)
+            .chain([op(GETFH)]);
         Ok(self.run(&Vec::from_iter(ops))?.bytes())
+    }
+
+    pub fn handles<const N: usize>(&mut self, paths: [&str; N]) -> [Handle; N] {
+        paths.map(|path| self.find(path).unwrap())
     }
 
     pub fn open(&mut self, file: &Handle, access: u32, deny: u32) -> Result<StateId, u32> {
@@ -283,18 +332,18 @@ impl Client {
     }
 
     pub fn write(&mut self, file: &Handle, state: StateId, bytes: &[u8]) -> Result<(), u32> {
-        let write = op(38).raw(&state).long(0).words(&[2]).bytes(bytes);
+        let write = op(WRITE).raw(&state).long(0).words(&[2]).bytes(bytes);
         assert_eq!(self.on(file, write)?.word() as usize, bytes.len());
         Ok(())
     }
 
     pub fn close(&mut self, file: &Handle, state: StateId) {
-        self.on(file, op(4).words(&[0]).raw(&state)).unwrap();
+        self.on(file, op(CLOSE).words(&[0]).raw(&state)).unwrap();
     }
 
     /// The names and cookies of one READDIR, and whether they are the last.
     pub fn list(&mut self, directory: &Handle, cookie: u64) -> (Vec<(String, u64)>, bool) {
-        let list = op(26).long(cookie).long(0).words(&[0, 3000, 0]);
+        let list = op(READDIR).long(cookie).long(0).words(&[0, 3000, 0]);
         let (mut reply, mut entries) = (self.on(directory, list).unwrap(), Vec::new());
         let _verifier = reply.long();
         while reply.word() == 1 {

@@ -36,7 +36,7 @@ fn any_range_reads_right_from_the_bytes_that_the_fabric_cached() {
                 ),
             };
             // Any other compound than the one that Linux sends is answered by copying.
-            let mut ops = vec![op(22).bytes(&file); 1 + round % 2];
+            let mut ops = vec![op(PUTFH).bytes(&file); 1 + round % 2];
             ops.push(read(state, offset as u64, count));
             let (data, is_end) = client.run(&ops).unwrap().data();
             let rest = &bytes[offset.min(size)..];
@@ -57,10 +57,7 @@ fn any_range_reads_right_from_the_bytes_that_the_fabric_cached() {
 fn handles_and_cookies_survive_a_restart() {
     let names = Vec::from_iter((0..1000).map(|number| format!("{number:04}")));
     let (mut served, mut client) = serve(names.iter().map(|name| (name, 10)));
-    let (top, file) = (
-        client.find("datasets/data").unwrap(),
-        client.find("datasets/data/0007").unwrap(),
-    );
+    let [top, file] = client.handles(["datasets/data", "datasets/data/0007"]);
     let (mut listed, mut is_end) = client.list(&top, 0);
     assert!(!is_end);
 
@@ -79,14 +76,11 @@ fn handles_and_cookies_survive_a_restart() {
 #[test]
 fn a_handle_keeps_its_version_until_that_is_removed() {
     let (served, mut client) = serve([("a", 10)]);
-    let (old, file) = (
-        client.find("datasets/data").unwrap(),
-        client.find("datasets/data/a").unwrap(),
-    );
+    let [old, file] = client.handles(["datasets/data", "datasets/data/a"]);
     served.origin.put("b", "new");
     run(&served.server, "dataset refresh data");
     client.find("datasets/data/b").unwrap();
-    assert_eq!(client.on(&old, op(15).bytes("b")), Err(NOENT));
+    assert_eq!(client.on(&old, op(LOOKUP).bytes("b")), Err(NOENT));
     client.on(&file, read(ANONYMOUS, 0, 10)).unwrap();
 
     client.open(&file, READ, 0).unwrap();
@@ -99,14 +93,11 @@ fn a_handle_keeps_its_version_until_that_is_removed() {
 #[test]
 fn a_dataset_cannot_be_changed() {
     let (_served, mut client) = serve([("a", 10)]);
-    let (top, file) = (
-        client.find("datasets/data").unwrap(),
-        client.find("datasets/data/a").unwrap(),
-    );
+    let [top, file] = client.handles(["datasets/data", "datasets/data/a"]);
     assert_eq!(client.open(&file, BOTH, 0), Err(ROFS));
     assert_eq!(client.write(&file, ANONYMOUS, b"x"), Err(ROFS));
     assert_eq!(client.create("datasets/data/b", 0o644), Err(ROFS));
-    assert_eq!(client.on(&top, op(28).bytes("a")), Err(ROFS));
+    assert_eq!(client.on(&top, op(REMOVE).bytes("a")), Err(ROFS));
 }
 
 #[test]
@@ -143,7 +134,10 @@ fn a_client_that_waits_for_the_node_keeps_its_lease() {
     let file = waiting.find("datasets/data/a").unwrap();
     let state = waiting.open(&file, READ, 0).unwrap();
     served.origin.hang(true);
-    let call = waiting.sequenced(0, &[op(24), op(22).bytes(&file), read(state, 0, 10)]);
+    let call = waiting.sequenced(
+        0,
+        &[op(PUTROOTFH), op(PUTFH).bytes(&file), read(state, 0, 10)],
+    );
     waiting.send(&call);
     wait_for("the miss", || (served.origin.gets() > 0).then_some(()));
     std::thread::sleep(Duration::from_secs(7));
@@ -151,7 +145,7 @@ fn a_client_that_waits_for_the_node_keeps_its_lease() {
     served.origin.hang(false);
     // On a machine so slow that the read has given up, the lease may well have ended.
     let has_waited = waiting.receive().unwrap().1.result(2).is_ok();
-    assert!(denial == Err(10015) || !has_waited, "{denial:?}");
+    assert!(denial == Err(SHARE_DENIED) || !has_waited, "{denial:?}");
 }
 
 #[test]
@@ -171,8 +165,7 @@ fn an_address_that_no_list_names_is_refused() {
 #[test]
 fn hits_and_lookups_pass_misses_that_hang() {
     let (served, mut client) = serve([("hot", MIB), ("cold", 20 * MIB)]);
-    let [hot, cold] =
-        ["hot", "cold"].map(|it| client.find(&format!("datasets/data/{it}")).unwrap());
+    let [hot, cold] = client.handles(["datasets/data/hot", "datasets/data/cold"]);
     client.on(&hot, read(ANONYMOUS, 0, MIB)).unwrap();
     served.settle();
     served.origin.hang(true);
@@ -205,7 +198,7 @@ fn an_object_that_has_changed_gives_an_error() {
     let (served, mut client) = serve([("a", 10)]);
     let file = client.find("datasets/data/a").unwrap();
     served.origin.put("a", "0123456789");
-    assert_eq!(client.on(&file, read(ANONYMOUS, 0, 10)), Err(5));
+    assert_eq!(client.on(&file, read(ANONYMOUS, 0, 10)), Err(IO));
 }
 
 #[test]

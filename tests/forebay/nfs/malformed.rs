@@ -51,7 +51,7 @@ fn bad_rpc_gets_its_error_or_ends_its_own_connection() {
     let mut stalled = client.reconnect();
     stalled.stream.write_all(&op(1 << 31 | 1 << 20).0).unwrap();
 
-    let call = client.sequenced(0, &[op(24), op(10)]);
+    let call = client.sequenced(0, &[op(PUTROOTFH), op(GETFH)]);
     for (at, fragment) in call.0.chunks(7).enumerate() {
         let mark = u32::from(7 * at + 7 >= call.0.len()) << 31 | fragment.len() as u32;
         client.stream.write_all(&op(mark).raw(fragment).0).unwrap();
@@ -62,10 +62,7 @@ fn bad_rpc_gets_its_error_or_ends_its_own_connection() {
 #[test]
 fn bad_names_and_handles_get_errors() {
     let (_served, mut client) = serve([("d/a", 10), ("secret", 10)]);
-    let (directory, file) = (
-        client.find("datasets/data/d").unwrap(),
-        client.find("datasets/data/d/a").unwrap(),
-    );
+    let [directory, file] = client.handles(["datasets/data/d", "datasets/data/d/a"]);
     let (invalid, too_long, bad_character, bad_name) = (22, 63, 10040, 10041);
     for (name, status) in [
         ("", invalid),
@@ -76,13 +73,16 @@ fn bad_names_and_handles_get_errors() {
         (&"n".repeat(256), too_long),
         (&"n".repeat(500_000), too_long),
     ] {
-        assert_eq!(client.on(&directory, op(15).bytes(name)), Err(status));
+        assert_eq!(client.on(&directory, op(LOOKUP).bytes(name)), Err(status));
     }
-    assert_eq!(client.on(&directory, op(15).words(&[u32::MAX])), Err(10036));
-    assert_eq!(client.on(&directory, read(ANONYMOUS, 0, 1)), Err(21));
-    assert_eq!(client.on(&file, op(15).bytes("a")), Err(20));
-    assert_eq!(client.on(&file[1..].to_vec(), op(10)), Err(10001));
-    assert_eq!(client.on(&file, read([7; 16], 0, 1)), Err(10025));
+    assert_eq!(
+        client.on(&directory, op(LOOKUP).words(&[u32::MAX])),
+        Err(BADXDR)
+    );
+    assert_eq!(client.on(&directory, read(ANONYMOUS, 0, 1)), Err(ISDIR));
+    assert_eq!(client.on(&file, op(LOOKUP).bytes("a")), Err(NOTDIR));
+    assert_eq!(client.on(&file[1..].to_vec(), op(GETFH)), Err(BADHANDLE));
+    assert_eq!(client.on(&file, read([7; 16], 0, 1)), Err(BAD_STATEID));
     let past_the_end = client.on(&file, read(ANONYMOUS, u64::MAX, 9)).unwrap();
     assert_eq!(past_the_end.data(), (Vec::new(), true));
 }
@@ -92,7 +92,7 @@ pub fn send_mutations(client: &mut Client, target: &Handle, ops: &[Xdr]) {
     const EDGES: [u32; 8] = [0, 1, 2, 3, 4096, 1 << 31, u32::MAX - 1, u32::MAX];
     let (mut random, mut succeeded) = (fastrand::Rng::with_seed(1), 0);
     for last in ops.iter().cycle().take(2000) {
-        let mut both = [op(22).bytes(target), last.clone()];
+        let mut both = [op(PUTFH).bytes(target), last.clone()];
         for _ in 0..random.u32(1..4) {
             let words = &mut both[usize::from(random.u8(..4) > 0)].0;
             let at = 4 * random.usize(..words.len() / 4);
@@ -108,17 +108,18 @@ pub fn send_mutations(client: &mut Client, target: &Handle, ops: &[Xdr]) {
 #[test]
 fn mutated_requests_for_a_dataset_are_all_answered() {
     let (_served, mut client) = serve([("d/a", 5000)]);
-    let (directory, file) = (
-        client.find("datasets/data/d").unwrap(),
-        client.find("datasets/data/d/a").unwrap(),
-    );
+    let [directory, file] = client.handles(["datasets/data/d", "datasets/data/d/a"]);
     let all = [2, !0, 0x00be_ffff];
-    let list = op(26).long(0).long(0).words(&[0, 4096]).words(&all);
-    send_mutations(&mut client, &directory, &[list, op(15).bytes("a"), op(16)]);
+    let list = op(READDIR).long(0).long(0).words(&[0, 4096]).words(&all);
+    send_mutations(
+        &mut client,
+        &directory,
+        &[list, op(LOOKUP).bytes("a"), op(LOOKUPP)],
+    );
     send_mutations(
         &mut client,
         &file,
-        &[read(ANONYMOUS, 1, 4500), op(9).words(&all)],
+        &[read(ANONYMOUS, 1, 4500), op(GETATTR).words(&all)],
     );
     let data = client.on(&file, read(ANONYMOUS, 0, 5000)).unwrap().data();
     assert_eq!(data.0, content("d/a", 5000));

@@ -12,20 +12,20 @@ impl Client {
 
     pub fn mkdir(&mut self, path: &str) -> Result<(), u32> {
         let (directory, name) = self.place(path)?;
-        let make = op(6).words(&[2]).bytes(name).words(&[0, 0]);
+        let make = op(CREATE).words(&[2]).bytes(name).words(&[0, 0]);
         self.on(&directory, make).map(drop)
     }
 
     pub fn remove(&mut self, path: &str) -> Result<(), u32> {
         let (directory, name) = self.place(path)?;
-        self.on(&directory, op(28).bytes(name)).map(drop)
+        self.on(&directory, op(REMOVE).bytes(name)).map(drop)
     }
 
     pub fn rename(&mut self, from: &str, to: &str) -> Result<(), u32> {
         let ((source, old), (target, new)) = (self.place(from)?, self.place(to)?);
-        let [source, target] = [source, target].map(|it| op(22).bytes(it));
-        let rename = op(29).bytes(old).bytes(new);
-        self.run(&[source, op(32), target, rename]).map(drop)
+        let [source, target] = [source, target].map(|it| op(PUTFH).bytes(it));
+        let rename = op(RENAME).bytes(old).bytes(new);
+        self.run(&[source, op(SAVEFH), target, rename]).map(drop)
     }
 
     /// Unstable writes and a commit, as for `fsync`.
@@ -36,10 +36,10 @@ impl Client {
         bytes: &[u8],
     ) -> Result<(), u32> {
         for (piece, at) in bytes.chunks(MIB).zip((offset as u64..).step_by(MIB)) {
-            let write = op(38).raw(state).long(at).words(&[0]).bytes(piece);
+            let write = op(WRITE).raw(state).long(at).words(&[0]).bytes(piece);
             assert_eq!(self.on(file, write)?.word() as usize, piece.len());
         }
-        self.on(file, op(5).long(0).words(&[0])).map(drop)
+        self.on(file, op(COMMIT).long(0).words(&[0])).map(drop)
     }
 
     /// Opens or makes a file, writes at an offset, and closes it.
@@ -50,7 +50,8 @@ impl Client {
             Err(status) => return Err(status),
         };
         self.sync(&open, offset, bytes)?;
-        self.on(&open.0, op(4).words(&[0]).raw(&open.1)).map(drop)
+        self.on(&open.0, op(CLOSE).words(&[0]).raw(&open.1))
+            .map(drop)
     }
 
     pub fn load(&mut self, path: &str) -> Result<Vec<u8>, u32> {

@@ -43,10 +43,10 @@ fn a_file_is_published_by_its_last_close_and_then_read_from_the_cache() {
     assert!(!shared.path("f").exists());
 
     // Linux does this when a user's last writer closes and a reader stays.
-    let downgrade = op(21).raw(&other).words(&[0, READ, 0]);
+    let downgrade = op(OPEN_DOWNGRADE).raw(&other).words(&[0, READ, 0]);
     let other = second.on(&file, downgrade).unwrap().id();
     assert!(fs::read(shared.path("f")).unwrap() == bytes);
-    assert_eq!(second.write(&file, other, b"x"), Err(10038));
+    assert_eq!(second.write(&file, other, b"x"), Err(OPENMODE));
     assert!(second.on(&file, read(other, 5, MIB)).unwrap().data().0 == bytes[5..]);
 
     let state = first.open(&file, BOTH, 0).unwrap();
@@ -67,14 +67,17 @@ fn modes_hold_against_other_users_and_against_a_squashed_root() {
     client.write(&file, state, b"secret").unwrap();
     client.close(&file, state);
     let set = |bit: u32, value: Xdr| {
-        op(34)
+        op(SETATTR)
             .raw(&ANONYMOUS)
             .words(&[2, 0, 1 << bit])
             .bytes(value.0)
     };
     let (chmod, chown) = (set(1, op(0o777)), set(4, Xdr::default().bytes("7")));
     assert_eq!(client.on(&file, chown.clone()), Err(PERM));
-    let make_private = op(6).words(&[2]).bytes("mine").words(&[2, 0, 2, 4, 0o700]);
+    let make_private = op(CREATE)
+        .words(&[2])
+        .bytes("mine")
+        .words(&[2, 0, 2, 4, 0o700]);
     client.on(&top, make_private).unwrap();
     let (_, another_file) = client.create("out/mine/a", 0o666).unwrap();
     let state = client.open(&file, READ, 0).unwrap();
@@ -84,7 +87,7 @@ fn modes_hold_against_other_users_and_against_a_squashed_root() {
         client.uid = uid;
         assert_eq!(client.open(&file, READ, 0), Err(ACCESS));
         assert_eq!(client.on(&file, read(ANONYMOUS, 0, 6)), Err(ACCESS));
-        assert_eq!(client.on(&file, read(another_file, 0, 6)), Err(10025));
+        assert_eq!(client.on(&file, read(another_file, 0, 6)), Err(BAD_STATEID));
         assert_eq!(client.write(&file, ANONYMOUS, b"x"), Err(ACCESS));
         assert_eq!(client.on(&file, chmod.clone()), Err(PERM));
         assert_eq!(client.on(&file, chown.clone()), Err(PERM));
@@ -116,10 +119,10 @@ fn mutated_requests_for_a_share_are_all_answered() {
     );
     let time = op(1).long(9).words(&[9]);
     let on_file = [
-        op(38).raw(&state).long(3).words(&[0]).bytes("data"),
+        op(WRITE).raw(&state).long(3).words(&[0]).bytes("data"),
         read(state, 1, 99),
         lock(state, "owner", (5, 5), false),
-        op(34)
+        op(SETATTR)
             .raw(&state)
             .words(&[2, 1 << 4, 1 << 22])
             .bytes(Xdr::default().long(9).raw(&time.0).0),
@@ -131,6 +134,6 @@ fn mutated_requests_for_a_share_are_all_answered() {
     send_mutations(
         &mut client,
         &top,
-        &[create, op(26).long(0).long(0).words(&[0, 999, 1, 30])],
+        &[create, op(READDIR).long(0).long(0).words(&[0, 999, 1, 30])],
     );
 }

@@ -13,7 +13,7 @@ fn a_request_that_is_sent_again_runs_once() {
     let top = client.find("out").unwrap();
     let (file, state) = client.create("out/f", 0o644).unwrap();
     client.close(&file, state);
-    let remove = client.sequenced(1, &[op(22).bytes(&top), op(28).bytes("f")]);
+    let remove = client.sequenced(1, &[op(PUTFH).bytes(&top), op(REMOVE).bytes("f")]);
     let first = client.exchange(&remove);
 
     client.create("out/f", 0o644).unwrap();
@@ -22,19 +22,25 @@ fn a_request_that_is_sent_again_runs_once() {
     // The same slot and number, from another user.
     let mut false_retry = remove.clone();
     false_retry.0[47] = 7;
-    assert_eq!(client.exchange(&false_retry).result(0), Err(10076));
+    assert_eq!(
+        client.exchange(&false_retry).result(0),
+        Err(SEQ_FALSE_RETRY)
+    );
     assert_eq!(client.exchange(&remove), first);
     first.result(1).unwrap();
     client.find("out/f").unwrap();
 
-    let onto_itself = op(29).bytes("f").bytes("f");
+    let onto_itself = op(RENAME).bytes("f").bytes("f");
     let mut changes = client
-        .run(&[op(22).bytes(&top), op(32), onto_itself])
+        .run(&[op(PUTFH).bytes(&top), op(SAVEFH), onto_itself])
         .unwrap();
     assert_eq!((changes.word(), changes.long()), (1, changes.long()));
 
-    let (_, skipping) = (client.sequenced(1, &[]), client.sequenced(1, &[op(24)]));
-    assert_eq!(client.exchange(&skipping).result(0), Err(10063));
+    let (_, skipping) = (
+        client.sequenced(1, &[]),
+        client.sequenced(1, &[op(PUTROOTFH)]),
+    );
+    assert_eq!(client.exchange(&skipping).result(0), Err(SEQ_MISORDERED));
 }
 
 #[test]
@@ -61,8 +67,8 @@ fn locks_agree_with_a_model_of_single_bytes() {
             .long((end - first) as u64)
             .0;
         let request = match kind {
-            0 => op(14).words(&[1, 0]).raw(&states[who]).raw(&range),
-            _ => op(12)
+            0 => op(LOCKU).words(&[1, 0]).raw(&states[who]).raw(&range),
+            _ => op(LOCK)
                 .words(&[kind, 0])
                 .raw(&range)
                 .words(&[0])
@@ -135,7 +141,7 @@ fn after_a_restart_locks_wait_for_the_client_that_had_some() {
     );
 
     let mut holder = Client::join(address, "holder");
-    assert_eq!(holder.write(&file, state, b"old state"), Err(10025));
+    assert_eq!(holder.write(&file, state, b"old state"), Err(BAD_STATEID));
     let state = holder.reclaim(&file, BOTH).unwrap();
     holder
         .on(&file, lock(state, "owner", (0, 9), true))
@@ -168,17 +174,20 @@ fn nothing_passes_a_file_that_was_closed_while_the_node_was_down() {
     let top = other.find("out").unwrap();
     assert_eq!(other.create("out/new", 0o666), Err(GRACE));
     let rename = [
-        op(22).bytes(&top),
-        op(32),
-        op(29).bytes("shard").bytes("latest"),
+        op(PUTFH).bytes(&top),
+        op(SAVEFH),
+        op(RENAME).bytes("shard").bytes("latest"),
     ];
     assert_eq!(other.run(&rename), Err(GRACE));
-    assert_eq!(other.on(&top, op(28).bytes("old")), Err(GRACE));
+    assert_eq!(other.on(&top, op(REMOVE).bytes("old")), Err(GRACE));
     assert_eq!(
-        other.on(&top, op(6).words(&[2]).bytes("d").words(&[0, 0])),
+        other.on(&top, op(CREATE).words(&[2]).bytes("d").words(&[0, 0])),
         Err(DELAY)
     );
-    assert_eq!(other.on(&marker, op(4).words(&[0]).raw(&state)), Err(DELAY));
+    assert_eq!(
+        other.on(&marker, op(CLOSE).words(&[0]).raw(&state)),
+        Err(DELAY)
+    );
     let reading = other.open(&shard, READ, 0).unwrap();
     other.close(&shard, reading);
 

@@ -10,6 +10,7 @@ use forebay::internals::cache::Cache;
 use forebay::internals::config::{
     BucketSource, File, Machine, Roster, ShareConfig, Source, WriteMode,
 };
+use forebay::internals::share::Tenure::Held;
 use forebay::internals::share::{
     Access, Attributes, Backlog, Changes, Create, Error, Ino, MAX_IO, ROOT, Share, StartError,
     Status,
@@ -237,7 +238,15 @@ impl Setup {
         let mut variables = ENVIRONMENT;
         [variables[0].1, variables[1].1] = self.keys;
         let (environment, state) = (variables.into_iter().collect(), self.home.join("share"));
-        let share = Share::start(&config, &environment, &cache, &state, self.memory, handle)?;
+        let share = Share::start_with(
+            Held,
+            &config,
+            &environment,
+            &cache,
+            &state,
+            self.memory,
+            handle,
+        )?;
         Ok(Rig {
             runtime: Some(runtime),
             share,
@@ -276,7 +285,15 @@ impl Rig {
         };
         let environment = ENVIRONMENT.into_iter().collect();
         let handle = self.runtime.as_ref().unwrap().handle();
-        let other = Share::start(&config, &environment, &self.cache, home, 64 << 20, handle);
+        let other = Share::start_with(
+            Held,
+            &config,
+            &environment,
+            &self.cache,
+            home,
+            64 << 20,
+            handle,
+        );
         let other = other.unwrap();
         Share::introduce(&[Arc::clone(&self.share), Arc::clone(&other)]);
         other
@@ -311,7 +328,7 @@ impl Rig {
         pieces.try_for_each(|(piece, at)| self.run(self.share.write(ino, at, piece, false)))
     }
 
-    pub fn change(&self, ino: Ino, edit: impl FnOnce(&mut Changes)) -> Result<Attributes, Error> {
+    pub fn change(&self, ino: Ino, edit: impl FnOnce(&mut Changes)) -> Result<(), Error> {
         let mut changes = Changes::default();
         edit(&mut changes);
         self.run(self.share.set_attributes(ino, changes))

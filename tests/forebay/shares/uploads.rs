@@ -4,8 +4,7 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use forebay::internals::config::WriteMode::{Back, Through};
-use forebay::internals::share::{Error, Time};
-
+use forebay::internals::share::{Access, Error, Time};
 use futures_util::{StreamExt, TryStreamExt, stream};
 
 use super::rig::{Bucket, LARGE, Setup};
@@ -252,9 +251,7 @@ fn a_checkpoint_of_32_writers_does_not_wait_for_a_slow_minio() {
         for at in 0..each {
             (share.write(file, (at * MIB) as u64, bytes(rank, at), false)).await?;
         }
-        share
-            .close(file, forebay::internals::share::Access::Write)
-            .await
+        share.close(file, Access::Write).await
     });
     rig.run(writers.buffer_unordered(32).try_collect::<()>())
         .unwrap();
