@@ -21,7 +21,11 @@ impl Share {
     }
 
     pub fn set_tenure(&self, tenure: Tenure) {
-        self.tenure.send_replace(tenure);
+        let was_exported = self.tenure.send_replace(tenure) == Tenure::Held;
+        // A reactor reads through a view for as long as that is current, and asks nothing else.
+        if was_exported && tenure != Tenure::Held {
+            (self.state().nodes.values_mut()).for_each(|node| node.retire_view());
+        }
     }
 
     /// Waits until it may write to the source.

@@ -37,7 +37,7 @@ impl View {
         self.attributes.size
     }
 
-    /// False for good once the file, its mode or its owner has changed.
+    /// False for good once the file, its mode or its owner has changed, or the export has ended.
     #[inline]
     pub fn is_current(&self) -> bool {
         self.is_current.load(Acquire)
@@ -116,11 +116,11 @@ pub const LOST: &str = "no drive has a good copy of data that was written to it;
                         drives that held it and restart the node, or remove the file";
 
 impl Share {
-    /// For a reactor: it never waits. None unless the file is wholly in the bucket, and when the
-    /// state is in use.
+    /// For a reactor: it never waits. None if the file is not wholly in the bucket, if the share
+    /// is not exported, or if another thread has the state.
     pub fn view(&self, ino: Ino) -> Option<Arc<View>> {
         let mut state = self.state.try_lock().ok()?;
-        let node = state.file(ino).ok()?;
+        let node = state.file(ino).ok().filter(|_| self.is_exported())?;
         if let Some(view) = node.memory.view.upgrade() {
             return Some(view);
         }
@@ -172,11 +172,8 @@ impl Share {
                 let first = number * EXTENT_BYTES;
                 let (start, end) = (span.start.max(first), span.end.min(first + EXTENT_BYTES));
                 let volume = Arc::clone(stored);
-                match (self
-                    .cache
-                    .extent(volume, stored.member, number * EXTENT_BLOCKS))
-                .await
-                {
+                let extent = (self.cache).extent(volume, stored.member, number * EXTENT_BLOCKS);
+                match extent.await {
                     Ok(data) => put(
                         start,
                         &data[(start - first) as usize..(end - first) as usize],

@@ -6,7 +6,7 @@ use std::task::Waker;
 
 use forebay::internals::cache::{LocalVolume, Progress, Reader, Volume};
 use forebay::internals::config::WriteMode::{Back, Off, Through};
-use forebay::internals::share::{Access, Changes, Create, Error, ROOT};
+use forebay::internals::share::{Access, Changes, Create, Error, ROOT, Tenure};
 
 use super::rig::{Bucket, Setup};
 use crate::process::{scratch, wait_for};
@@ -163,6 +163,21 @@ fn a_view_reads_through_the_cache_until_the_file_changes() {
     assert!(view.is_current());
     rig.write(ino, 0, b"x").unwrap();
     assert!(!view.is_current() && rig.share.view(ino).is_none());
+}
+
+#[test]
+fn a_view_ends_when_its_share_is_no_longer_exported() {
+    let (home, bucket) = (scratch(), Bucket::directory());
+    let rig = Setup::new(home.path(), bucket.address(), Through).start();
+    let ino = rig.save("a", b"data");
+    for tenure in [Tenure::Ending, Tenure::Lacking] {
+        rig.share.set_tenure(Tenure::Held);
+        let view = wait_for("a view", || rig.share.view(ino));
+        rig.share.set_tenure(Tenure::Held);
+        assert!(view.is_current());
+        rig.share.set_tenure(tenure);
+        assert!(!view.is_current() && rig.share.view(ino).is_none());
+    }
 }
 
 #[test]
