@@ -5,6 +5,7 @@
 
 #![allow(clippy::unwrap_used, dead_code)]
 
+mod download;
 #[path = "../tests/forebay/mock_s3.rs"]
 mod mock_s3;
 #[path = "../tests/forebay/process.rs"]
@@ -12,19 +13,15 @@ mod process;
 #[path = "../tests/forebay/served.rs"]
 mod served;
 
-use std::io::{BufRead, BufReader, Read, Write};
-use std::net::TcpStream;
 use std::ops::Range;
-use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
-use std::thread;
 use std::time::{Duration, Instant};
 
-use mock_s3::{BUCKET, Fault, MockS3};
+use download::PARALLEL_GETS;
+use mock_s3::Fault;
 use process::wait_for;
 use served::{Host, LONGEST, MIB, Served, cache, pieces};
 
 const LATENCY: Duration = Duration::from_millis(30);
-const PARALLEL_GETS: usize = 32;
 
 fn main() {
     let arguments = Vec::from_iter(std::env::args().skip(1));
@@ -72,7 +69,7 @@ fn sequential(size: usize, has_drive: bool, rounds: usize) {
     for round in 0..=rounds {
         let direct = [1, 4, 8].map(|mib| {
             let start = Instant::now();
-            get_in_parallel(&served.origin, &name(round), size, mib * MIB);
+            download::in_parallel(&served.origin, &name(round), size, mib * MIB, |_, _| ());
             rate(start)
         });
         let (mut host, before, start) = (served.host(), served.origin.bytes(), Instant::now());
@@ -89,32 +86,6 @@ fn sequential(size: usize, has_drive: bool, rounds: usize) {
             direct.map(|direct| cold / direct)
         );
     }
-}
-
-fn get_in_parallel(origin: &MockS3, key: &str, size: usize, part: usize) {
-    let (next, endpoint) = (AtomicUsize::new(0), origin.endpoint());
-    let work = || {
-        let stream = TcpStream::connect(endpoint.trim_start_matches("http://")).unwrap();
-        stream.set_nodelay(true).unwrap();
-        let (mut stream, mut body) = (BufReader::new(stream), vec![0; part]);
-        while let first = next.fetch_add(part, Relaxed)
-            && first < size
-        {
-            let last = first + part - 1;
-            let request =
-                format!("GET /{BUCKET}/{key} HTTP/1.1\r\nrange: bytes={first}-{last}\r\n\r\n");
-            stream.get_mut().write_all(request.as_bytes()).unwrap();
-            let lines = stream.by_ref().lines().map(Result::unwrap);
-            let head: Vec<_> = lines.take_while(|line| !line.is_empty()).collect();
-            assert!(head[0].contains(" 206 "), "{head:?}");
-            stream.read_exact(&mut body).unwrap();
-        }
-    };
-    thread::scope(|scope| {
-        for _ in 0..PARALLEL_GETS {
-            scope.spawn(work);
-        }
-    });
 }
 
 /// Reads of 4 KiB anywhere in eight large files, too few to meet often in one extent.

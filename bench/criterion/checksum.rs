@@ -4,6 +4,7 @@ use std::hint::black_box;
 
 use criterion::{Criterion, Throughput, criterion_group, criterion_main};
 use forebay::internals::buffer::BLOCK;
+use forebay::internals::buffer::crc::of_blocks;
 use forebay::internals::cache::{ContentId, Owner};
 
 fn checksum(criterion: &mut Criterion) {
@@ -15,11 +16,11 @@ fn checksum(criterion: &mut Criterion) {
     for (name, blocks) in [("4KiB", 1), ("128KiB", 32), ("1MiB", 256)] {
         let mut data = vec![0; blocks * BLOCK];
         fastrand::Rng::with_seed(1).fill(&mut data);
-        let stored: Vec<_> = owner.checksums(0, &data).collect();
+        let stored: Vec<_> = owner.checksums(0, of_blocks(&data)).collect();
         group.throughput(Throughput::Bytes(data.len() as u64));
         group.bench_function(format!("{name}/verify"), |bencher| {
             bencher.iter(|| {
-                let actual = black_box(owner).checksums(0, black_box(&data));
+                let actual = black_box(owner).checksums(0, of_blocks(black_box(&data)));
                 assert!(actual.eq(stored.iter().copied()));
             });
         });

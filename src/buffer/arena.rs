@@ -12,7 +12,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, fence};
 
-use super::{BLOCK, Region, Table};
+use super::{BLOCK, Region, Table, crc};
 
 pub const SLOT_BLOCKS: usize = 1024;
 
@@ -26,6 +26,8 @@ pub struct Arena {
     shares: Vec<Region>,
     generations: Table<AtomicU64>,
     holders: Table<AtomicU32>,
+    /// Those of published blocks, which reach other threads as the blocks do.
+    crcs: Table<[AtomicU32; SLOT_BLOCKS]>,
     cores: Vec<CoreCounts>,
 }
 
@@ -78,6 +80,7 @@ impl Arena {
             shares,
             generations: Table::new(slots)?,
             holders: Table::new(slots)?,
+            crcs: Table::new(slots)?,
             cores: (0..cores).map(core).collect::<io::Result<_>>()?,
         }))
     }
@@ -166,6 +169,11 @@ impl Arena {
     }
 
     #[inline]
+    fn crcs(&self, span: Span) -> &[AtomicU32] {
+        &self.crcs[span.slot as usize][span.first.into()..][..span.blocks.into()]
+    }
+
+    #[inline]
     fn address(&self, span: Span) -> NonNull<[u8]> {
         let (share, slot) = match self.shares.len() as u32 {
             1 => (0, span.slot),
@@ -203,6 +211,8 @@ pub struct Reservation(Shared);
 
 impl Reservation {
     pub fn publish(self) -> Shared {
+        let cells = self.0.arena.crcs(self.0.span).iter();
+        (cells.zip(crc::of_blocks(&self))).for_each(|(cell, crc)| cell.store(crc, Relaxed));
         self.0
     }
 }
@@ -239,6 +249,11 @@ impl Shared {
 
     pub fn span(&self) -> Span {
         self.span
+    }
+
+    /// Each block's, as it was published.
+    pub fn crcs(&self) -> impl Iterator<Item = u32> {
+        self.arena.crcs(self.span).iter().map(|it| it.load(Relaxed))
     }
 
     /// Another hold, on these blocks of this one.
@@ -327,6 +342,15 @@ impl Pins {
 pub struct Pinned {
     core: Rc<Core>,
     span: Span,
+}
+
+impl Pinned {
+    /// Each block's, as it was published.
+    #[inline]
+    pub fn crcs(&self) -> impl Iterator<Item = u32> {
+        let cells = self.core.arena.crcs(self.span);
+        cells.iter().map(|it| it.load(Relaxed))
+    }
 }
 
 impl Deref for Pinned {

@@ -5,17 +5,20 @@
 
 #![allow(unsafe_code)]
 
+mod ahead;
 mod arena;
+pub mod crc;
 mod mapped;
 mod memory;
 mod pool;
 mod region;
 
+pub use ahead::load_ahead;
 pub use arena::{Appender, Arena, Pinned, Pins, Reservation, SLOT_BLOCKS, Shared, Span};
 pub use mapped::MappedFile;
 pub use memory::{CoreMemory, Memory, Zeros};
-pub use pool::{Buffer, Pool};
-pub use region::{Region, Table};
+pub use pool::{Buffer, Pool, Summed};
+pub use region::{Region, Table, dense_vec};
 
 /// The unit of every disk that Forebay serves, of its checksums and of its drive I/O.
 pub const BLOCK: usize = 4096;

@@ -6,7 +6,7 @@ use std::ops::{Deref, DerefMut};
 use std::ptr::NonNull;
 use std::rc::Rc;
 
-use super::{BLOCK, Region};
+use super::{BLOCK, Region, crc};
 
 /// Blocks that one word of the free map stands for.
 const WORD: usize = u64::BITS as usize;
@@ -23,6 +23,8 @@ struct FreeMap {
     words: Box<[Cell<u64>]>,
     /// No word before this one has a free block.
     first: Cell<usize>,
+    /// Those of the blocks that are [`Summed`].
+    crcs: Box<[Cell<u32>]>,
 }
 
 /// A run of blocks that nothing else can touch. It goes back to its pool when dropped.
@@ -31,6 +33,9 @@ pub struct Buffer {
     first: u32,
     blocks: u32,
 }
+
+/// A buffer that can no longer change, and the CRC of each of its blocks.
+pub struct Summed(Buffer);
 
 impl Pool {
     /// A pool of `bytes`, rounded up to 256 KiB.
@@ -43,6 +48,7 @@ impl Pool {
         Self(Rc::new(FreeMap {
             words: vec![Cell::new(u64::MAX); region.size() / GRAIN].into(),
             first: Cell::new(0),
+            crcs: vec![Cell::new(0); region.size() / BLOCK].into(),
             region,
         }))
     }
@@ -126,6 +132,33 @@ impl Buffer {
         self.map
             .region
             .range(self.first as usize * BLOCK, self.blocks as usize * BLOCK)
+    }
+
+    #[inline]
+    pub fn sum(self) -> Summed {
+        (self.crcs().iter().zip(crc::of_blocks(&self))).for_each(|(cell, crc)| cell.set(crc));
+        Summed(self)
+    }
+
+    #[inline]
+    fn crcs(&self) -> &[Cell<u32>] {
+        &self.map.crcs[self.first as usize..][..self.blocks as usize]
+    }
+}
+
+impl Summed {
+    #[inline]
+    pub fn crcs(&self) -> impl Iterator<Item = u32> {
+        self.0.crcs().iter().map(Cell::get)
+    }
+}
+
+impl Deref for Summed {
+    type Target = [u8];
+
+    #[inline]
+    fn deref(&self) -> &[u8] {
+        &self.0
     }
 }
 

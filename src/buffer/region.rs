@@ -182,6 +182,20 @@ impl Drop for Mapping {
     }
 }
 
+/// An empty vector with room for a table that will be filled, and then read at random. On huge
+/// pages, such a read need not wait for the page tables too.
+pub fn dense_vec<T>(len: usize) -> Vec<T> {
+    let mut table = Vec::<T>::with_capacity(len);
+    let start = table.as_mut_ptr().cast::<u8>();
+    let skipped = start.align_offset(HUGE_PAGE);
+    let whole = (len * size_of::<T>()).saturating_sub(skipped) / HUGE_PAGE * HUGE_PAGE;
+    if whole > 0 {
+        // SAFETY: the range lies inside the vector's memory, and the advice leaves its contents.
+        let _ = unsafe { mm::madvise(start.add(skipped).cast(), whole, Advice::LinuxHugepage) };
+    }
+    table
+}
+
 /// An array of atomics that starts as zeros and becomes resident page by page.
 #[derive(Debug)]
 pub struct Table<T> {

@@ -113,6 +113,12 @@ impl Array {
         (self.index.capacity() as u128 * u128::from(self.bay(drive).slots()) / all.max(1)) as u64
     }
 
+    /// See [`Index::expect`].
+    #[inline]
+    pub fn expect(&self, key: Key) {
+        self.index.expect(key);
+    }
+
     /// Where the extent is, for a reactor. It may overlook one that is there.
     #[inline]
     pub fn find(&self, key: Key) -> Option<Place> {

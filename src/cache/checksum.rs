@@ -19,13 +19,15 @@ pub struct Owner {
 }
 
 impl Owner {
-    /// The checksums of `data`, which starts at block `first` of the extent.
+    /// The checksums of blocks with these CRCs, from block `first` of the extent.
     #[inline]
-    pub fn checksums(self, first: u16, data: &[u8]) -> impl Iterator<Item = u32> {
+    pub fn checksums(
+        self,
+        first: u16,
+        crcs: impl Iterator<Item = u32>,
+    ) -> impl Iterator<Item = u32> {
         let seed = mix(self.drive_id ^ mix(self.content.0));
-        (data.chunks_exact(BLOCK).zip(u64::from(first)..)).map(move |(block, at)| {
-            crc_fast::crc32_iscsi(block) ^ mix(seed.wrapping_add(at)) as u32
-        })
+        (crcs.zip(u64::from(first)..)).map(move |(crc, at)| crc ^ mix(seed.wrapping_add(at)) as u32)
     }
 }
 
@@ -120,7 +122,7 @@ mod tests {
                 drive_id,
                 content: ContentId(content),
             }
-            .checksums(at, data)
+            .checksums(at, crate::buffer::crc::of_blocks(data))
             .next()
             .unwrap()
         };

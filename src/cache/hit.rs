@@ -5,12 +5,13 @@ use std::sync::Arc;
 
 use super::account::Accounts;
 use super::checksum;
+use super::extent::Key;
 use super::fill::Damage;
 use super::promote::SAMPLE_BLOCKS;
 use super::read::{Data, LocalVolume, Part, Reading, State};
 use super::status::Counters;
 use super::{Cache, CoreState, Store, format};
-use crate::buffer::{Pins, Pool};
+use crate::buffer::{Buffer, Pins, Pool};
 use crate::drive::{Completion, Queues, Request, Transfer};
 
 /// In a request's tag, below the part's number: it reads the checksums and not the data.
@@ -60,6 +61,17 @@ impl Hits {
     #[inline]
     pub fn count_read(&self, volume: &LocalVolume) {
         volume.count_read(&self.state, &self.store.accounts);
+    }
+
+    /// Has the CPU start on the index entry that a look-up of this key will want first.
+    #[inline]
+    pub fn expect(&self, key: Key) {
+        if self.store.has_ram_tier {
+            self.store.ram.expect(key);
+        }
+        if !self.store.array.bays().is_empty() {
+            self.store.array.expect(key);
+        }
     }
 
     /// Makes a wanted part ready or located, if it is cached.
@@ -192,12 +204,12 @@ impl Hits {
         if let Some(error) = reading.error.take() {
             return State::Damaged(place, Damage::Unreadable(error));
         }
-        let Some(data) = reading.data.take() else {
+        let Some(data) = reading.data.take().map(Buffer::sum) else {
             return State::Wanted;
         };
 
         let (line, at) = (array.checksums(place), place.first + first);
-        let actual = array.owner(place).checksums(first, &data);
+        let actual = array.owner(place).checksums(first, data.crcs());
         if let Some(page) = &reading.sums {
             if !actual
                 .zip(checksum::stored(page, at))

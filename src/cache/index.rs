@@ -12,7 +12,7 @@ use std::sync::atomic::{AtomicU64, fence};
 use std::sync::{Mutex, MutexGuard};
 
 use super::extent::{Key, Packed};
-use crate::buffer::Table;
+use crate::buffer::{Table, load_ahead};
 use crate::mutex::lock;
 
 /// A key's two words, then a value's two. The value's first word is zero in an empty cell.
@@ -78,6 +78,17 @@ impl<V: Packed> Index<V> {
             std::hint::spin_loop();
         }
         None
+    }
+
+    /// Has the CPU start loading the cell where a search for the key begins.
+    #[inline]
+    pub fn expect(&self, key: Key) {
+        let (shard, hash) = self.hash(key);
+        let cells = self.shard(shard, self.headers[shard].load(Relaxed));
+        cells
+            .get(home(cells, hash))
+            .into_iter()
+            .for_each(load_ahead);
     }
 
     /// As [`Self::get`], but waits for writers, so that finding nothing is final.
@@ -184,10 +195,15 @@ impl<'a, V: Packed> Locked<'a, V> {
     }
 }
 
+#[inline]
+fn home(cells: &[Cell], hash: u32) -> usize {
+    ((u64::from(hash) * cells.len() as u64) >> 32) as usize
+}
+
 /// The cell that holds the key, or else the empty one where it would go.
 #[inline]
 fn probe(cells: &[Cell], key: Key, hash: u32) -> Option<&Cell> {
-    let (before, after) = cells.split_at(((u64::from(hash) * cells.len() as u64) >> 32) as usize);
+    let (before, after) = cells.split_at(home(cells, hash));
     after
         .iter()
         .chain(before)

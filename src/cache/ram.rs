@@ -95,6 +95,12 @@ impl RamTier {
         self.arena.pins(core)
     }
 
+    /// See [`Index::expect`].
+    #[inline]
+    pub fn expect(&self, key: Key) {
+        self.index.expect(key);
+    }
+
     /// Holds some blocks of an extent, for a reactor.
     #[inline]
     pub fn pin(&self, pins: &Pins, key: Key, first: u16, blocks: u16) -> Option<Pinned> {

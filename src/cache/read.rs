@@ -11,7 +11,7 @@ use super::account::{AccountIndex, Accounts, DatasetId};
 use super::extent::{Extent, Place};
 use super::fill::Damage;
 use super::{CoreState, Volume};
-use crate::buffer::{Buffer, Pinned, Pool, Shared};
+use crate::buffer::{Buffer, Pinned, Pool, Shared, Summed};
 
 /// A core's own handle on a volume: a hit can keep it without writing to a shared count.
 #[derive(Clone)]
@@ -110,7 +110,8 @@ pub(super) struct Read {
     pub block: u64,
     pub first_part: u32,
     pub parts: u32,
-    /// Drive reads and misses that have not come back. It moves on when there are none.
+    /// Drive reads and misses that have not come back, or its wait for the first poll. It moves on
+    /// when there are none.
     pub outstanding: u32,
     /// What to tell the caller next. While there is any, the read is in the queue of events.
     pub news: Option<Progress>,
@@ -161,7 +162,7 @@ impl Part {
                 kept.take(self.blocks.into())
                     .map_or(State::Wanted, |mut copy| {
                         copy.copy_from_slice(bytes);
-                        State::Ready(Data::Kept(copy))
+                        State::Ready(Data::Kept(copy.sum()))
                     })
             }
             State::Ready(Data::Pinned(_) | Data::Read(_)) => State::Wanted,
@@ -197,6 +198,6 @@ pub(super) enum Data {
     Zeros,
     Pinned(Pinned),
     Fetched(Shared),
-    Read(Buffer),
-    Kept(Buffer),
+    Read(Summed),
+    Kept(Summed),
 }

@@ -20,7 +20,7 @@ use super::fill::{Answer, Filler, Mailbox, Miss, PATIENCE};
 use super::hit::Hits;
 use super::read::{Data, END, LocalVolume, Part, Progress, Read, State};
 use super::{Cache, Run};
-use crate::buffer::{BLOCK, CoreMemory, Pool, Zeros};
+use crate::buffer::{BLOCK, CoreMemory, Pool, Zeros, crc};
 use crate::origin;
 
 /// The longest read: 1 MiB.
@@ -44,6 +44,8 @@ pub struct Reader {
     mailbox: Arc<Mailbox>,
     reads: Slab<Read>,
     parts: Slab<Part>,
+    /// Reads that the next poll looks up, all together.
+    fresh: VecDeque<u32>,
     events: VecDeque<u32>,
     /// Reads that wait for buffers, in order, so that small ones cannot starve a large one.
     starved: VecDeque<u32>,
@@ -69,6 +71,7 @@ impl Reader {
             }),
             reads: Slab::with_capacity(READS),
             parts: Slab::with_capacity(PARTS),
+            fresh: VecDeque::with_capacity(READS),
             events: VecDeque::with_capacity(READS),
             starved: VecDeque::with_capacity(READS),
             waiting_weight: 0,
@@ -83,7 +86,8 @@ impl Reader {
         self.reads.len() < READS && self.parts.len() + MAX_READ_BLOCKS as usize <= PARTS
     }
 
-    /// Starts reading up to [`MAX_READ_BLOCKS`] that lie inside the volume. Its events carry `tag`.
+    /// Starts reading up to [`MAX_READ_BLOCKS`] that lie inside the volume. Its events carry `tag`,
+    /// and come after a [`Self::poll`].
     #[inline]
     pub fn start(&mut self, volume: &LocalVolume, block: u64, blocks: u32, tag: u64) -> ReadId {
         let id = self.reads.vacant_key() as u32;
@@ -133,7 +137,7 @@ impl Reader {
             block,
             first_part,
             parts,
-            outstanding: 0,
+            outstanding: 1,
             news: None,
             in_starved: false,
             has_ended: false,
@@ -143,10 +147,10 @@ impl Reader {
         });
         self.started += 1;
         self.hits.count_read(volume);
-        match is_refused {
-            true => self.tell(id, Progress::Lost),
-            false => self.advance(id),
+        if is_refused {
+            self.tell(id, Progress::Lost);
         }
+        self.fresh.push_back(id);
         ReadId(id)
     }
 
@@ -162,6 +166,8 @@ impl Reader {
             self.free_if_unused(id);
             progress = true;
         }
+        progress |= !self.fresh.is_empty();
+        self.look_up_fresh();
         self.hits.queues.submit();
         let mut verified = 0;
         while verified < POLL_BLOCKS
@@ -197,19 +203,33 @@ impl Reader {
     /// The bytes of a read that is ready, in order. They lie in the regions of [`Cache::memory`].
     #[inline]
     pub fn bytes(&self, id: &ReadId) -> impl Iterator<Item = &[u8]> {
-        let first = self
-            .parts
-            .get(self.reads[id.0 as usize].first_part as usize);
-        std::iter::successors(first, |part| self.parts.get(part.next as usize)).map_while(|part| {
-            let State::Ready(data) = &part.state else {
-                return None;
-            };
-            Some(match data {
-                Data::Zeros => &self.zeros[..usize::from(part.blocks) * BLOCK],
-                Data::Pinned(bytes) => bytes,
-                Data::Fetched(bytes) => bytes,
-                Data::Read(bytes) | Data::Kept(bytes) => bytes,
-            })
+        self.data(id).map(|(data, blocks)| match data {
+            Data::Zeros => &self.zeros[..blocks * BLOCK],
+            Data::Pinned(bytes) => bytes,
+            Data::Fetched(bytes) => bytes,
+            Data::Read(bytes) | Data::Kept(bytes) => bytes,
+        })
+    }
+
+    /// The CRC-32C of all of [`Self::bytes`], found without reading them.
+    #[inline]
+    pub fn crc(&self, id: &ReadId) -> u32 {
+        self.data(id).fold(0, |sum, (data, blocks)| match data {
+            Data::Zeros => std::iter::repeat_n(crc::OF_ZEROS, blocks).fold(sum, crc::append),
+            Data::Pinned(bytes) => bytes.crcs().fold(sum, crc::append),
+            Data::Fetched(bytes) => bytes.crcs().fold(sum, crc::append),
+            Data::Read(bytes) | Data::Kept(bytes) => bytes.crcs().fold(sum, crc::append),
+        })
+    }
+
+    /// What each part of a read that is ready holds, and how many blocks.
+    #[inline]
+    fn data(&self, id: &ReadId) -> impl Iterator<Item = (&Data, usize)> {
+        let part = |key: u32| self.parts.get(key as usize);
+        let first = part(self.reads[id.0 as usize].first_part);
+        std::iter::successors(first, move |it| part(it.next)).map_while(|part| match &part.state {
+            State::Ready(data) => Some((data, part.blocks.into())),
+            _ => None,
         })
     }
 
@@ -256,6 +276,20 @@ impl Reader {
     /// Becomes readable when a drive has finished something.
     pub fn wake_fd(&self) -> BorrowedFd<'_> {
         self.hits.queues.wake_fd()
+    }
+
+    /// Only in a loop this short does the CPU wait for several index entries at once.
+    #[inline]
+    fn look_up_fresh(&mut self) {
+        for &id in &self.fresh {
+            let first = self.parts.get(self.reads[id as usize].first_part as usize);
+            if let Some(extent) = first.and_then(|part| part.extent.as_ref()) {
+                self.hits.expect(extent.key());
+            }
+        }
+        while let Some(id) = self.fresh.pop_front() {
+            self.came_back(id);
+        }
     }
 
     /// Starts a read's next round, or queues it for buffers. Nothing of it is outstanding.

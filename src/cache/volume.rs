@@ -46,6 +46,10 @@ pub trait Volume: Send + Sync {
     /// Maps a block below [`Self::blocks`]. Runs for every hit: no lock, allocation or I/O.
     fn locate(&self, block: u64) -> Run;
 
+    /// Has the CPU start loading what [`Self::locate`] will need for this block. Called for
+    /// many reads in a short loop, it makes their waits for memory overlap.
+    fn expect(&self, _block: u64) {}
+
     /// Whether the node holds this member itself, so that it need not queue behind an origin.
     fn is_local(&self, index: ObjectIndex) -> bool;
 

@@ -320,7 +320,11 @@ impl Writer {
         let old_extents = open.records.extents.len() - batch.len();
         let (slot, placed) = (open.records.slot, &open.records.extents[old_extents..]);
         for (&(_, place), write) in placed.iter().zip(batch) {
-            let sums = self.store.array.owner(place).checksums(0, &write.data);
+            let sums = self
+                .store
+                .array
+                .owner(place)
+                .checksums(0, write.data.crcs());
             let (cells, _) = open.checksums[4 * usize::from(place.first)..].as_chunks_mut();
             (cells.iter_mut().zip(sums)).for_each(|(cell, sum)| *cell = sum.to_le_bytes());
         }
@@ -383,21 +387,22 @@ impl Writer {
             .find_settled(key)
             .filter(|it| it.drive == self.drive)?;
         let mut room = ram.reserve(place.blocks, need)?;
-        let mut read = || {
+        let read = || {
             let start = format::data_block(place.slot, place.first);
             let data = self.io.read(start, place.blocks.into())?;
             let page = self.io.read(format::checksum_block(place.slot), 1)?;
             let stored = checksum::stored(&page, place.first).take(place.blocks.into());
             room.copy_from_slice(&data);
-            Ok(array.owner(place).checksums(0, &data).eq(stored))
+            let data = room.publish();
+            let is_intact = array.owner(place).checksums(0, data.crcs()).eq(stored);
+            Ok(is_intact.then_some(data))
         };
         let damage = match read() {
-            Ok(true) => {
-                let data = room.publish();
+            Ok(Some(data)) => {
                 ram.insert(key, &data);
                 return Some(data);
             }
-            Ok(false) => Damage::Checksum,
+            Ok(None) => Damage::Checksum,
             Err(error) => Damage::Unreadable(error),
         };
         // A promotion leaves damage for a reader to find, which fetches the extent again.

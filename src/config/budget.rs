@@ -20,6 +20,11 @@ const CACHED_PER_INDEX_BYTE: u64 = 4096 / 64;
 /// A block's checksum takes 4 bytes, and a little more with its tag.
 const CACHED_PER_CHECKSUM_BYTE: u64 = 1000;
 
+/// What the CRCs of so much memory take, 4 bytes for each block. [`PROCESS`] covers the odd bytes.
+const fn crcs(bytes: u64) -> u64 {
+    bytes / 1024 / MIB * MIB
+}
+
 /// Bytes of memory by use. The parts add up to no more than `memory`.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Budget {
@@ -58,16 +63,17 @@ impl Budget {
     pub fn plan(memory: u64, ram: Option<u64>, cores: usize) -> Result<Self, BudgetError> {
         let cores = cores.max(1) as u64;
         let fixed = PROCESS + cores * (REACTOR + LEAST_BUFFERS);
-        let needed = (fixed + LEAST_SHARED).saturating_add(ram.unwrap_or(0));
+        let needed = (fixed + LEAST_SHARED + ram.map_or(0, crcs)).saturating_add(ram.unwrap_or(0));
         let spare = memory.checked_sub(needed).ok_or(BudgetError { needed })?;
         let ram = ram.unwrap_or(spare / 2 / MIB * MIB);
 
-        let shared = memory - fixed - ram;
+        let shared = memory - fixed - ram - crcs(ram);
         let staging = (shared / 16).clamp(24 * MIB, 2048 * MIB);
         let fetches = (shared / 16).clamp(12 * MIB, 2048 * MIB);
         let more_buffers = (shared / 16 / cores).min(60 * MIB) / MIB * MIB;
         let connections = (shared / 16).min(1024 * MIB);
-        let tables = shared - staging - fetches - more_buffers * cores - connections;
+        let tables =
+            shared - staging - crcs(staging) - fetches - more_buffers * cores - connections;
         Ok(Self {
             memory,
             ram,
@@ -160,7 +166,7 @@ mod tests {
             let plan = plan.with_drives(random.bool().then(|| u64::MAX >> random.u32(..64)));
             let per_core = cores * (REACTOR + plan.buffers_per_core);
             let tables = plan.index + plan.checksums + plan.datasets + plan.connections;
-            let data = plan.ram + plan.staging + plan.fetches;
+            let data = plan.ram + crcs(plan.ram) + plan.staging + crcs(plan.staging) + plan.fetches;
             assert!(PROCESS + per_core + tables + data <= plan.memory);
             assert!(plan.index >= MIB && plan.checksums >= MIB);
         }

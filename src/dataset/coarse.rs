@@ -2,6 +2,8 @@
 
 use std::hint::select_unpredictable;
 
+use crate::buffer::{dense_vec, load_ahead};
+
 /// Rows per slot, at least. Two keeps most searches in two cache lines.
 const ROWS_PER_SLOT: u64 = 2;
 
@@ -22,7 +24,7 @@ impl Coarse {
     pub fn new(rows: usize, end: u64, start: impl Fn(usize) -> u64) -> Self {
         let count = slots(rows as u64);
         let shift = end.div_ceil(count - 1).next_power_of_two().ilog2();
-        let (mut slots, mut row) = (Vec::with_capacity(count as usize), 0);
+        let (mut slots, mut row) = (dense_vec(count as usize), 0);
         for slot in 0..count {
             while row + 1 < rows && start(row + 1) <= slot << shift {
                 row += 1;
@@ -30,6 +32,17 @@ impl Coarse {
             slots.push(row as u32);
         }
         Self { slots, shift }
+    }
+
+    /// Has the CPU start loading the first and last row that [`Self::find`] may look at, and the
+    /// one after them.
+    #[inline]
+    pub fn expect<T>(&self, block: u64, rows: &[T]) {
+        if let Some(&[first, last, ..]) = self.slots.get((block >> self.shift) as usize..) {
+            for row in [first as usize, last as usize, last as usize + 1] {
+                rows.get(row).into_iter().for_each(load_ahead);
+            }
+        }
     }
 
     /// The last row that starts at or before a block below the end, or else the first row.

@@ -113,6 +113,18 @@ impl Volume for Namespace {
         Run::Zeros { blocks }
     }
 
+    #[inline]
+    fn expect(&self, block: u64) {
+        let table = &self.dataset.table;
+        match &self.content {
+            Content::Whole => table.expect(block),
+            Content::Span(span) => {
+                table.expect(span.blocks.start + block.saturating_sub(span.guard))
+            }
+            Content::Shard(shards, shard) => shards.expect(*shard, block),
+        }
+    }
+
     fn is_local(&self, index: ObjectIndex) -> bool {
         self.dataset.is_local(index)
     }

@@ -12,6 +12,7 @@ use super::error::damage;
 use super::manifest::Header;
 use super::table::{GUARD, Table};
 use super::task::Cancel;
+use crate::buffer::dense_vec;
 use crate::cache::{ObjectIndex, Run};
 
 /// The chunks that one object has on one shard.
@@ -80,7 +81,7 @@ impl Shards {
             base: lanes.base(number),
             length: dealt.lengths[number],
             bytes: 0,
-            parts: Vec::with_capacity(parts as usize),
+            parts: dense_vec(parts as usize),
             coarse: Coarse::default(),
         };
         let mut shards = Vec::from_iter(dealt.parts.iter().enumerate().map(empty));
@@ -125,6 +126,13 @@ impl Shards {
 
     pub fn home(&self, index: ObjectIndex) -> u8 {
         self.homes[index.0 as usize]
+    }
+
+    /// See [`Coarse::expect`].
+    #[inline]
+    pub fn expect(&self, number: usize, block: u64) {
+        let shard = &self.shards[number];
+        (shard.coarse).expect(block.saturating_sub(shard.base), &shard.parts);
     }
 
     #[inline]

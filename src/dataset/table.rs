@@ -15,6 +15,7 @@ use super::coarse::Coarse;
 use super::erofs::BLOCK;
 use super::error::damage;
 use super::task::Cancel;
+use crate::buffer::dense_vec;
 use crate::cache::{Member, ObjectIndex, Run};
 use crate::origin::ObjectId;
 
@@ -123,7 +124,8 @@ impl Table {
     ) -> io::Result<Self> {
         let local = |part: &[u8]| ObjectId::derive(&[b"forebay image", hash, part]);
         let objects = size.objects as usize;
-        let mut rows = vec![Row::new_zeroed(); objects + 2];
+        let mut rows = dense_vec(objects + 2);
+        rows.resize(objects + 2, Row::new_zeroed());
         let (stored, added) = rows.split_at_mut(objects);
         for chunk in stored.as_mut_bytes().chunks_mut(1 << 20) {
             cancel.check()?;
@@ -176,6 +178,12 @@ impl Table {
             member: self.member(row),
             first: block - self.start(row),
         }
+    }
+
+    /// See [`Coarse::expect`].
+    #[inline]
+    pub fn expect(&self, block: u64) {
+        self.coarse.expect(block, &self.rows);
     }
 
     /// Every non-empty object, with its size in bytes.

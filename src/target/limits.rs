@@ -67,8 +67,8 @@ pub const ROUND_BLOCKS: u32 = 2048;
 /// The least and most of that for one connection, unless one read is larger. Large sends are
 /// markedly faster up to 2 MiB.
 pub const BATCH_BLOCKS: RangeInclusive<u32> = 64..=512;
-/// The reads in one send. More would leave a host with 128 in flight nothing to work on meanwhile.
-pub const BATCH_READS: usize = 64;
+/// The reads in one send: a full queue of Linux's. Each halving costs small reads 3 to 12%.
+pub const BATCH_READS: usize = 128;
 /// What a connection is reckoned to take when `memory` is turned into a number of connections.
 /// An I/O queue of 128 entries, which is what Linux asks for, takes about this. A deeper one takes
 /// more once it is filled, and an admin queue far less.

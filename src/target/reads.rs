@@ -90,6 +90,8 @@ pub struct Reads {
     volume: Option<LocalVolume>,
     entries: Slab<Entry>,
     pending: VecDeque<u16>,
+    /// How many have joined `pending` since the last start.
+    arrivals: usize,
     /// Misses that the core had no room for. They are tried again at the next tick.
     deferred: Vec<u16>,
     /// No entry that waits for an origin is due before this.
@@ -112,6 +114,7 @@ impl Reads {
             entries: Slab::with_capacity(depth),
             pending: VecDeque::with_capacity(depth),
             ready: VecDeque::with_capacity(depth),
+            arrivals: 0,
             deferred: Vec::new(),
             next_due: None,
             window_used: 0,
@@ -135,6 +138,7 @@ impl Reads {
             due: None,
         });
         self.pending.push_back(key as u16);
+        self.arrivals += 1;
     }
 
     /// Whether [`Self::start`] has something to do, given room in the reader.
@@ -146,9 +150,15 @@ impl Reads {
     /// Starts as many as the window and the reader have room for.
     #[inline]
     pub fn start(&mut self, reader: &mut Reader, queue: u32) {
+        let Some(volume) = &mut self.volume else {
+            return;
+        };
+        for &key in (self.pending.iter().rev()).take(std::mem::take(&mut self.arrivals)) {
+            let request = &self.entries[key.into()].request;
+            volume.select(request.namespace).expect(request.block);
+        }
         while self.window_used < WINDOW_BLOCKS
             && reader.has_room()
-            && let Some(volume) = &mut self.volume
             && let Some(key) = self.pending.pop_front()
         {
             let Entry { request, stage, .. } = &mut self.entries[key.into()];

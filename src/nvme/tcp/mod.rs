@@ -66,18 +66,3 @@ impl Digests {
 pub fn digest(bytes: &[u8]) -> [u8; DIGEST_LEN] {
     crc_fast::crc32_iscsi(bytes).to_le_bytes()
 }
-
-/// The [`digest`] of data that lies in several pieces.
-#[inline]
-pub fn digest_of<'a>(pieces: impl Iterator<Item = &'a [u8]>) -> [u8; DIGEST_LEN] {
-    let mut pieces = pieces.peekable();
-    let first = pieces.next().unwrap_or_default();
-    if pieces.peek().is_none() {
-        return digest(first);
-    }
-    let mut crc = crc_fast::Digest::new(crc_fast::CrcAlgorithm::Crc32Iscsi);
-    std::iter::once(first)
-        .chain(pieces)
-        .for_each(|piece| crc.update(piece));
-    (crc.finalize() as u32).to_le_bytes()
-}

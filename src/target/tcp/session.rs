@@ -257,7 +257,7 @@ impl Session {
                 .framing()
                 .digests
                 .data
-                .then(|| tcp::digest_of(reader.bytes(&read.bytes)));
+                .then(|| reader.crc(&read.bytes).to_le_bytes());
             self.start_data(request.cid, request.blocks as usize * BLOCK);
             self.outbox.push_read(read);
             self.end_data(request.cid, || digest.unwrap_or_default());

@@ -221,6 +221,8 @@ impl Bare {
                 if news == Progress::Ready {
                     let got: Vec<_> = reader.bytes(&id).flat_map(|it| it.chunks(BLOCK)).collect();
                     assert_eq!(got.len() as u64, blocks.end - blocks.start);
+                    let whole = crc_fast::crc32_iscsi(&got.concat());
+                    assert_eq!(reader.crc(&id), whole, "blocks {blocks:?}");
                     (blocks.clone().zip(got)).for_each(|(at, bytes)| model.verify(at, bytes));
                 }
                 reader.finish(id);
