@@ -17,7 +17,7 @@ const REQUEST: usize = 72;
 /// The header before a reply's data.
 const HEADER: [u8; 24] = [0; 24];
 /// The most requests answered by one system call, at two of Linux's 1024 vectors each.
-const BATCH: usize = 64;
+const BATCH: usize = 128;
 
 fn main() -> Result<(), Box<dyn Error>> {
     let arguments: Vec<String> = std::env::args().skip(1).collect();

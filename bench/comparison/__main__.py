@@ -13,6 +13,7 @@ from pathlib import Path
 from comparison import report, spdk
 from comparison.ceiling import Ceiling
 from comparison.clients import Client, ForebayBench, SpdkPerf, spdk_program
+from comparison.disk import Disk
 from comparison.forebay import Forebay
 from comparison.model import Contender, Result, Sample, Workload
 from comparison.options import Options, parse
@@ -66,6 +67,9 @@ def run_case(case: str, options: Options, client: Client) -> list[Result]:
         forebay.warm()
         ceiling = Ceiling(options, home)
         cleanup.callback(ceiling.server.stop)
+        limits: list[Contender] = [ceiling]
+        if case == "drives":
+            limits.append(Disk(options, forebay.drives, size, home))
         peers = []
         if options.spdk:
             progress(f"{case}: preparing SPDK")
@@ -76,7 +80,7 @@ def run_case(case: str, options: Options, client: Client) -> list[Result]:
 
         results = []
         for workload in options.workloads:
-            contenders: list[Contender] = [forebay, *best(peers, workload, options), ceiling]
+            contenders: list[Contender] = [forebay, *best(peers, workload, options), *limits]
             progress(f"{workload.name}: measuring")
             samples = take_turns(contenders, workload, options.rounds, options.seconds)
             results.append(Result(case, size, workload, samples))

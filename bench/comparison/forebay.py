@@ -4,7 +4,7 @@ import os
 from pathlib import Path
 
 from comparison.clients import Client
-from comparison.model import GIB, MIB, Sample, Workload
+from comparison.model import GIB, MIB, Sample, Work, Workload
 from comparison.options import FILE_SIZE, Options
 from comparison.turn import running
 from harness.node import Node, Settings
@@ -44,7 +44,7 @@ class Forebay:
             cpu=options.target_cpu,
         )
         self._node = Node(options.forebay, home / "forebay", settings)
-        self.server = self._node.server
+        self.server, self.drives = self._node.server, self._node.drives(settings.drives)
         self._nqn = self._node.dataset(DATASET)["nqn"]
 
     def warm(self) -> None:
@@ -63,11 +63,17 @@ class Forebay:
     def _fetched(self) -> int:
         return int(self._node.dataset(DATASET)["origin"]["bytes"])
 
+    def _work(self) -> Work:
+        busy = self._node.metric("forebay_reactor_busy_seconds_total")
+        return Work(busy, int(self._node.metric("forebay_dataset_reads_total")))
+
     def measure(self, workload: Workload, seconds: int) -> Sample:
         node = self._node
         with running(self.server):
             fetched, checksum_reads = self._fetched(), node.cache_counter("checksum_reads")
+            before = self._work()
             sample = self._client.measure(self.server, node.port, self._nqn, workload, seconds)
+            sample.busy_us = self._work().us_per_read(before)
             if extra := self._fetched() - fetched:
                 raise Failure(f"Forebay fetched {extra} bytes during {workload.name}")
             sample.counters["checksum_reads"] = (

@@ -44,8 +44,21 @@ class Sample:
     p99_us: float
     # The target's CPU time for each second of the run.
     cpu: float = 0
+    # The target's own count of its time at work, for each read. Polling in vain is left out.
+    busy_us: float = 0
     # How much each of the target's own counters grew.
     counters: dict[str, int] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Work:
+    """What a target has done since it started."""
+
+    busy_seconds: float
+    reads: int
+
+    def us_per_read(self, before: "Work") -> float:
+        return (self.busy_seconds - before.busy_seconds) * 1e6 / max(self.reads - before.reads, 1)
 
 
 class Contender(Protocol):

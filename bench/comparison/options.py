@@ -68,7 +68,7 @@ def parse() -> Options:
     cpus = sorted(os.sched_getaffinity(0))
     parser = argparse.ArgumentParser(
         prog="bench/compare",
-        description="Measure Forebay, a peer and raw TCP in turns, on the same two cores.",
+        description="Measure Forebay, a peer, raw TCP and the raw disk in turns, on the same two cores.",
     )
 
     def option(

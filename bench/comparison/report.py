@@ -19,6 +19,7 @@ class Figure:
     forebay_ratio: float
     cpu: float
     cpu_us_per_read: float
+    busy_us_per_read: float
 
 
 def metrics(workload: Workload, sample: Sample) -> dict[str, float]:
@@ -39,7 +40,8 @@ def figures(result: Result) -> Iterator[Figure]:
             ratio = middle / base if result.workload.latency_bound else base / middle
             cpu = median(sample.cpu for sample in samples)
             cost = median(sample.cpu * 1e6 / sample.iops for sample in samples)
-            yield Figure(metric, name, middle, min(values), max(values), ratio, cpu, cost)
+            busy = median(sample.busy_us for sample in samples)
+            yield Figure(metric, name, middle, min(values), max(values), ratio, cpu, cost, busy)
 
 
 def checksum_reads(result: Result) -> int:
@@ -60,6 +62,7 @@ def rows(result: Result) -> Iterator[list[str]]:
             "" if ours else f"{figure.forebay_ratio:.2f}",
             f"{figure.cpu:.0%}",
             f"{figure.cpu_us_per_read:,.1f}",
+            f"{figure.busy_us_per_read:,.2f}" if figure.busy_us_per_read else "",
             f"{checksum_reads(result):,}" if ours else "",
         ]
 
@@ -67,7 +70,8 @@ def rows(result: Result) -> Iterator[list[str]]:
 def table(results: list[Result]) -> str:
     """One case, in Markdown."""
     heads = ["Workload", "Target", "Median", "Range", "Spread", "Ratio", "CPU", "CPU us/read"]
-    cells = [[*heads, "Checksum reads"], *(row for result in results for row in rows(result))]
+    heads += ["Busy us/read", "Checksum reads"]
+    cells = [heads, *(row for result in results for row in rows(result))]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     cells.insert(1, ["-" * width for width in widths])
     first = results[0]

@@ -20,6 +20,7 @@ LINKS = 50_000
 # Random reads of 4 KiB: the dataset, the connections and the depth of each.
 PAIRS = {
     "256 connections against 4, with 256 reads in flight": [("one", 256, 1), ("one", 4, 64)],
+    "256 connections against 4, at depth 1 each": [("one", 256, 1), ("one", 4, 1)],
     "256 connections against 4, at depth 32 each": [("one", 256, 32), ("one", 4, 32)],
     "many files against one": [("many", 1, 128), ("one", 1, 128)],
 }

@@ -2,10 +2,12 @@
 
 import json
 import os
+import socket
 from pathlib import Path
+from typing import Any
 
 from comparison.clients import SpdkPerf, spdk_program
-from comparison.model import KIB, MIB, Sample, Workload
+from comparison.model import KIB, MIB, Sample, Work, Workload
 from comparison.options import Options
 from comparison.turn import running
 from harness.process import Failure, Server, free_port, listening, pinned, run
@@ -91,6 +93,7 @@ class Spdk:
         self.name = f"SPDK {variant}"
         self._client = SpdkPerf(tree, options)
         self._port = free_port()
+        self._rpc = home / f"{variant}.sock"
         config = home / f"{variant}.json"
         config.write_text(configuration(variant, drives, size, self._port))
         memory = 1024 + (0 if drives else size // MIB)
@@ -99,7 +102,7 @@ class Spdk:
             *spdk_program(tree, "nvmf_tgt"),
             *("--no-pci", "--mem-size", str(memory), "--json", str(config)),
             *("--cpumask", hex(1 << options.target_cpu), "--disable-cpumask-locks"),
-            *("--rpc-socket", str(home / f"{variant}.sock"), "--num-trace-entries", "0"),
+            *("--rpc-socket", str(self._rpc), "--num-trace-entries", "0"),
         ]
         self.server = Server(command, home / f"spdk-{variant}.log")
         self.server.wait_until("listen", lambda: listening(self._port))
@@ -108,6 +111,24 @@ class Spdk:
             run([*fill, "--number-ios", "100%", "--time", "500"])
         self.server.pause()
 
+    def _ask(self, method: str) -> Any:
+        with socket.socket(socket.AF_UNIX) as peer:
+            peer.settimeout(10)
+            peer.connect(str(self._rpc))
+            request = {"jsonrpc": "2.0", "id": 1, "method": method}
+            peer.sendall(json.dumps(request).encode())
+            with peer.makefile() as replies:
+                return json.loads(replies.readline())["result"]
+
+    def _work(self) -> Work:
+        stats = self._ask("framework_get_reactors")
+        busy = sum(reactor["busy"] for reactor in stats["reactors"]) / stats["tick_rate"]
+        groups = self._ask("nvmf_get_stats")["poll_groups"]
+        return Work(busy, sum(group["completed_nvme_io"] for group in groups))
+
     def measure(self, workload: Workload, seconds: int) -> Sample:
         with running(self.server):
-            return self._client.measure(self.server, self._port, NQN, workload, seconds)
+            before = self._work()
+            sample = self._client.measure(self.server, self._port, NQN, workload, seconds)
+            sample.busy_us = self._work().us_per_read(before)
+        return sample

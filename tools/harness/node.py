@@ -4,6 +4,7 @@ import http.client
 import json
 import signal
 from collections.abc import Mapping
+from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -51,13 +52,16 @@ class Node:
         draft.write_text(self._toml(settings))
         draft.replace(self._config)
 
+    def drives(self, count: int) -> list[Path]:
+        return [self._home / f"drive{n}" for n in range(count)]
+
     def _toml(self, settings: Settings) -> str:
         def text(value: object) -> str:
             return json.dumps(str(value), ensure_ascii=False)
 
         drives = ", ".join(
-            f"{{ path = {text(self._home / f'drive{n}')}, size = {text(settings.drive_size)} }}"
-            for n in range(settings.drives)
+            f"{{ path = {text(path)}, size = {text(settings.drive_size)} }}"
+            for path in self.drives(settings.drives)
         )
         address = "0.0.0.0" if settings.public else "127.0.0.1"
         lines = [
@@ -108,6 +112,14 @@ class Node:
 
     def status(self) -> Any:
         return json.loads(self.command("status", "--json"))
+
+    def metric(self, name: str) -> float:
+        """The sum over all its labels."""
+        with closing(http.client.HTTPConnection("127.0.0.1", self.admin_port, timeout=10)) as admin:
+            admin.request("GET", "/metrics")
+            lines = admin.getresponse().read().decode().splitlines()
+        wanted = (line for line in lines if line.startswith((f"{name} ", f"{name}{{")))
+        return sum(float(line.rpartition(" ")[2]) for line in wanted)
 
     def dataset(self, name: str) -> Any:
         return next(entry for entry in self.status()["datasets"] if entry["name"] == name)

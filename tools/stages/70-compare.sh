@@ -2,7 +2,7 @@
 # a short run of bench/compare, bench/scale, bench/nfs and bench/train, with no peer
 
 stage_compare() {
-  need_packages python3
+  need_packages python3 fio
   if (($(nproc) < 2)); then
     skip 'bench/compare needs two CPUs'
     return
