@@ -15,8 +15,11 @@ mod served;
 
 use std::fs::File;
 use std::os::unix::fs::{FileExt, OpenOptionsExt};
+use std::thread;
 use std::time::{Duration, Instant};
 
+use forebay::internals::cache::run_on;
+use forebay::internals::config::Machine;
 use mock_s3::{Fault, MockS3};
 use process::{Process, Server, forebay, scratch, wait_for};
 use rustix::fs::{FallocateFlags, fallocate};
@@ -24,8 +27,8 @@ use served::{DATASET, MIB, content, dataset_table};
 
 const DRIVES: usize = 4;
 const KEY: &str = "object";
-/// The download's GETs have each of these sizes in turn, and the fastest counts.
-const PARTS_MIB: [usize; 3] = [1, 4, 8];
+/// The size of a download's GETs, and whether it has only one CPU, as the node's fetches do.
+const DOWNLOADS: [(usize, bool); 4] = [(4, true), (8, true), (4, false), (8, false)];
 
 fn main() {
     let (size, rounds) = match std::env::args().any(|arg| arg == "--bench") {
@@ -37,7 +40,15 @@ fn main() {
     for latency in [0, 30].map(Duration::from_millis) {
         origin.inject(move |_| Some(Fault::Delay(latency)));
         let round = |_| {
-            let downloads = PARTS_MIB.map(|mib| download(&origin, size, mib * MIB));
+            let downloads = DOWNLOADS.map(|(mib, is_confined)| {
+                let work = || {
+                    if is_confined {
+                        run_on(&Machine::detect().cpus[..1]);
+                    }
+                    download(&origin, size, mib * MIB)
+                };
+                thread::scope(|scope| scope.spawn(work).join().unwrap())
+            });
             (preload(&origin, size), downloads)
         };
         let (ours, theirs): (Vec<_>, Vec<_>) = (0..rounds).map(round).unzip();
@@ -50,10 +61,11 @@ fn main() {
         let ours = rates(ours);
         println!("{latency:?} a request; MiB/s as the median, least and most of {rounds}:");
         println!("  preload: {ours:.0?}");
-        for (at, mib) in PARTS_MIB.iter().enumerate() {
+        for (at, (mib, is_confined)) in DOWNLOADS.into_iter().enumerate() {
             let theirs = rates(theirs.iter().map(|times| times[at]).collect());
             let ratio = ours[0] / theirs[0];
-            println!("  GETs of {mib} MiB: {theirs:.0?}; ratio {ratio:.2}");
+            let cpus = if is_confined { "one CPU" } else { "all CPUs" };
+            println!("  GETs of {mib} MiB on {cpus}: {theirs:.0?}; ratio {ratio:.2}");
         }
     }
 }
@@ -64,12 +76,16 @@ fn preload(origin: &MockS3, size: usize) -> Duration {
     let drive = |number| format!("{{ path = 'drive{number}', size = {each} }}");
     let drives = Vec::from_iter((0..DRIVES).map(drive)).join(", ");
     let table = dataset_table(origin, "");
+    // Fetches run on the CPUs that do not serve.
+    let cpus = Machine::detect().cpus;
+    let cores = &cpus[usize::from(cpus.len() > 1)..];
     let server = Server::start(&format!(
-        "memory = '4GiB'\n[cache]\nram = '0'\ndrives = [{drives}]\n{table}"
+        "cores = {cores:?}\nmemory = '4GiB'\n[cache]\nram = '0'\ndrives = [{drives}]\n{table}"
     ));
     let mut command = forebay();
     command.args(["preload", DATASET, "--config"]);
     command.arg(server.home().join("forebay.toml"));
+    command.args(["--admin", &server.admin.to_string()]);
     let (before, start) = (origin.bytes(), Instant::now());
     Process::run(&mut command, 0);
     wait_for("the drives to be written", || {

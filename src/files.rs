@@ -31,3 +31,11 @@ pub fn real(path: &Path) -> PathBuf {
     }
     real
 }
+
+/// A line of `/proc/meminfo`, such as `MemTotal`, in bytes.
+pub fn meminfo(name: &str) -> Option<u64> {
+    let table = text("/proc/meminfo")?;
+    let line = (table.lines()).find_map(|it| it.strip_prefix(name)?.strip_prefix(':'))?;
+    let kibibytes: u64 = line.split_whitespace().next()?.parse().ok()?;
+    kibibytes.checked_mul(1024)
+}

@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from comparison.model import CASES, GIB, MIB, WORKLOADS, Workload
+from harness.arguments import positive
 
 ROOT = Path(__file__).resolve().parents[2]
 # Sizes are whole numbers of these, the files of the dataset.
@@ -31,12 +32,6 @@ class Options:
     client_cpu: int
     directory: Path
     json: bool
-
-
-def positive(text: str) -> int:
-    if int(text) < 1:
-        raise argparse.ArgumentTypeError("must be at least 1")
-    return int(text)
 
 
 def size(text: str) -> int:
@@ -68,7 +63,7 @@ def parse() -> Options:
     cpus = sorted(os.sched_getaffinity(0))
     parser = argparse.ArgumentParser(
         prog="bench/compare",
-        description="Measure Forebay, a peer, raw TCP and the raw disk in turns, on the same two cores.",
+        description="Measure Forebay, a peer, raw TCP and the raw disk in turns, on two cores.",
     )
 
     def option(

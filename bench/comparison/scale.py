@@ -10,7 +10,8 @@ from pathlib import Path
 from statistics import median
 
 from comparison.model import GIB, KIB
-from comparison.options import ROOT, positive
+from comparison.options import ROOT
+from harness.arguments import positive
 from harness.node import Node, Settings
 from harness.process import Failure, pinned, run, unwind_on_sigterm
 

@@ -13,6 +13,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
+from harness.arguments import positive
 from harness.process import Failure, run, unwind_on_sigterm
 from training import paths
 from training.paths import MIB, Cache, Origin
@@ -32,12 +33,6 @@ class Result:
     rate: float
     unit: str
     fetched_bytes: int
-
-
-def positive(text: str) -> int:
-    if int(text) < 1:
-        raise ValueError(text)
-    return int(text)
 
 
 def parse_arguments() -> argparse.Namespace:

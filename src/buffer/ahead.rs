@@ -1,5 +1,8 @@
 //! Asks the CPU for memory before it is needed, so that many waits for it overlap.
 
+/// A table up to this size stays in a core's own caches, so loading it ahead only costs time.
+pub const NEAR_BYTES: usize = 256 << 10;
+
 /// Starts loading the cache line that `value` begins in. It changes nothing, and cannot fault.
 #[inline]
 pub fn load_ahead<T>(value: &T) {

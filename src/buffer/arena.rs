@@ -401,6 +401,22 @@ mod tests {
     }
 
     #[test]
+    fn blocks_keep_the_crcs_that_they_were_published_with() {
+        let arena = Arena::new(2, 1).unwrap();
+        let mut appender = arena.reuse(1).unwrap();
+        appender.reserve(3).unwrap().publish();
+        let mut reservation = appender.reserve(4).unwrap();
+        fastrand::Rng::with_seed(1).fill(&mut reservation);
+        let right = Vec::from_iter(reservation.chunks(BLOCK).map(crc_fast::crc32_iscsi));
+        let shared = reservation.publish();
+        // SAFETY: nothing refers to these bytes. It stands for memory that goes bad.
+        unsafe { shared.address().as_mut()[BLOCK] ^= 1 };
+        assert_eq!(Vec::from_iter(shared.crcs()), right);
+        let pinned = arena.pins(0).unwrap().pin(shared.span().narrow(1..3));
+        assert_eq!(Vec::from_iter(pinned.unwrap().crcs()), right[1..3]);
+    }
+
+    #[test]
     fn pinned_bytes_stay_while_another_thread_tries_to_reuse_them() {
         let arena = Arena::new(1, 1).unwrap();
         let latest = Mutex::new((fill(&arena, 0).unwrap(), 0));

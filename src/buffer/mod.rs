@@ -13,7 +13,7 @@ mod memory;
 mod pool;
 mod region;
 
-pub use ahead::load_ahead;
+pub use ahead::{NEAR_BYTES, load_ahead};
 pub use arena::{Appender, Arena, Pinned, Pins, Reservation, SLOT_BLOCKS, Shared, Span};
 pub use mapped::MappedFile;
 pub use memory::{CoreMemory, Memory, Zeros};

@@ -115,8 +115,8 @@ impl Array {
 
     /// See [`Index::expect`].
     #[inline]
-    pub fn expect(&self, key: Key) {
-        self.index.expect(key);
+    pub fn expect(&self, key: Key) -> bool {
+        self.index.expect(key)
     }
 
     /// Where the extent is, for a reactor. It may overlook one that is there.

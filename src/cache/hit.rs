@@ -63,15 +63,13 @@ impl Hits {
         volume.count_read(&self.state, &self.store.accounts);
     }
 
-    /// Has the CPU start on the index entry that a look-up of this key will want first.
+    /// Has the CPU start on the index entries that a look-up of this key will want. Returns false
+    /// if there are too few for that to pay.
     #[inline]
-    pub fn expect(&self, key: Key) {
-        if self.store.has_ram_tier {
-            self.store.ram.expect(key);
-        }
-        if !self.store.array.bays().is_empty() {
-            self.store.array.expect(key);
-        }
+    pub fn expect(&self, key: Key) -> bool {
+        let Store { ram, array, .. } = &*self.store;
+        (self.store.has_ram_tier && ram.expect(key))
+            | (!array.bays().is_empty() && array.expect(key))
     }
 
     /// Makes a wanted part ready or located, if it is cached.

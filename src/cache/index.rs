@@ -12,7 +12,7 @@ use std::sync::atomic::{AtomicU64, fence};
 use std::sync::{Mutex, MutexGuard};
 
 use super::extent::{Key, Packed};
-use crate::buffer::{Table, load_ahead};
+use crate::buffer::{NEAR_BYTES, Table, load_ahead};
 use crate::mutex::lock;
 
 /// A key's two words, then a value's two. The value's first word is zero in an empty cell.
@@ -80,15 +80,17 @@ impl<V: Packed> Index<V> {
         None
     }
 
-    /// Has the CPU start loading the cell where a search for the key begins.
+    /// Has the CPU start loading the cell where a search for the key begins. Returns false if the
+    /// index is too small for that to pay.
     #[inline]
-    pub fn expect(&self, key: Key) {
+    pub fn expect(&self, key: Key) -> bool {
         let (shard, hash) = self.hash(key);
         let cells = self.shard(shard, self.headers[shard].load(Relaxed));
         cells
             .get(home(cells, hash))
             .into_iter()
             .for_each(load_ahead);
+        size_of_val(cells) * self.used.len() > NEAR_BYTES
     }
 
     /// As [`Self::get`], but waits for writers, so that finding nothing is final.
@@ -276,6 +278,14 @@ mod tests {
                 .iter()
                 .all(|(&key, &value)| index.get_settled(key) == Some(value))
         );
+    }
+
+    #[test]
+    fn only_an_index_that_has_grown_large_is_loaded_ahead() {
+        let index = Index::<[u64; 2]>::new(4 << 20).unwrap();
+        assert!(!index.expect(key(0)));
+        (0..20_000).for_each(|number| assert!(index.insert(key(number), [1, 0], |_| true)));
+        assert!(index.expect(key(0)));
     }
 
     #[test]

@@ -7,6 +7,7 @@
 mod account;
 mod array;
 mod checksum;
+mod errands;
 mod extent;
 mod fill;
 mod format;

@@ -97,8 +97,8 @@ impl RamTier {
 
     /// See [`Index::expect`].
     #[inline]
-    pub fn expect(&self, key: Key) {
-        self.index.expect(key);
+    pub fn expect(&self, key: Key) -> bool {
+        self.index.expect(key)
     }
 
     /// Holds some blocks of an extent, for a reactor.

@@ -283,8 +283,10 @@ impl Reader {
     fn look_up_fresh(&mut self) {
         for &id in &self.fresh {
             let first = self.parts.get(self.reads[id as usize].first_part as usize);
-            if let Some(extent) = first.and_then(|part| part.extent.as_ref()) {
-                self.hits.expect(extent.key());
+            if let Some(extent) = first.and_then(|part| part.extent.as_ref())
+                && !self.hits.expect(extent.key())
+            {
+                break;
             }
         }
         while let Some(id) = self.fresh.pop_front() {

@@ -26,8 +26,8 @@ use super::writer::{Job, Write};
 use crate::buffer::{Reservation, Shared};
 use crate::drive::{DriveIndex, Stripe};
 
-/// How often a fill looks for room while all of memory is held by readers and drives.
-const ROOM_POLL: Duration = Duration::from_millis(1);
+/// How often a fill or a write looks for room while readers and drives hold all of memory.
+pub const ROOM_POLL: Duration = Duration::from_millis(1);
 
 /// A burst of so many unreadable extents is a failed drive, and not a bad spot.
 const UNREADABLE: u64 = 32;

@@ -47,8 +47,11 @@ pub trait Volume: Send + Sync {
     fn locate(&self, block: u64) -> Run;
 
     /// Has the CPU start loading what [`Self::locate`] will need for this block. Called for
-    /// many reads in a short loop, it makes their waits for memory overlap.
-    fn expect(&self, _block: u64) {}
+    /// many reads in a short loop, it makes their waits for memory overlap. Returns false if the
+    /// volume has too few members for that to pay.
+    fn expect(&self, _block: u64) -> bool {
+        false
+    }
 
     /// Whether the node holds this member itself, so that it need not queue behind an origin.
     fn is_local(&self, index: ObjectIndex) -> bool;

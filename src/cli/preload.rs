@@ -7,7 +7,7 @@ use clap::ArgGroup;
 use clap::builder::NonEmptyStringValueParser;
 use indicatif::{HumanDuration, ProgressBar, ProgressStyle};
 
-use super::output::{BYTES_BAR, report, section, size};
+use super::output::{BYTES_BAR, counted, report, section, size};
 use super::remote::{self, Remote};
 use crate::admin::Client;
 use crate::node::{Preload, PreloadState, Wish};
@@ -77,7 +77,11 @@ async fn talk(args: Args) -> anyhow::Result<()> {
     if args.wait {
         preload = wait(&client, name, &preload).await?;
     }
-    let what = format!("{} files of {name}, {}", preload.files, size(preload.bytes));
+    let what = format!(
+        "{} of {name}, {}",
+        counted(preload.files, "file"),
+        size(preload.bytes)
+    );
     let next = format!("`forebay preload {name} --list` shows the progress");
     let text = match (args.wait, args.pin) {
         (true, true) => format!("Pinned {what}\n"),

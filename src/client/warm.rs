@@ -11,9 +11,9 @@ use anyhow::Context;
 use indicatif::HumanBytes;
 use walkdir::WalkDir;
 
-use super::fabric::text;
 use super::stop;
 use crate::config::Globs;
+use crate::files::meminfo;
 use crate::mutex;
 
 /// Each reads ahead on its own, so together they keep a fast link or a cold origin busy.
@@ -72,7 +72,7 @@ pub fn load(root: &Path, globs: &Globs) -> anyhow::Result<()> {
     if globs.is_empty() {
         return Ok(());
     }
-    let (start, room) = (Instant::now(), available_memory().unwrap_or(u64::MAX));
+    let (start, room) = (Instant::now(), meminfo("MemAvailable").unwrap_or(u64::MAX));
     let parts = Mutex::new(Parts {
         root,
         globs,
@@ -133,11 +133,4 @@ fn read(path: &Path, mut at: u64, end: u64, null: &File) -> anyhow::Result<()> {
         }
     }
     Ok(())
-}
-
-fn available_memory() -> Option<u64> {
-    let table = text("/proc/meminfo")?;
-    let line = (table.lines()).find_map(|it| it.strip_prefix("MemAvailable:"))?;
-    let kibibytes: u64 = line.split_whitespace().next()?.parse().ok()?;
-    kibibytes.checked_mul(1024)
 }

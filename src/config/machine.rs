@@ -6,6 +6,7 @@ use std::path::{Path, PathBuf};
 use rustix::thread::{CpuSet, sched_getaffinity};
 
 use super::Budget;
+use crate::files::meminfo;
 
 const MIB: u64 = 1 << 20;
 /// A default below this leaves too little to cache anything.
@@ -37,7 +38,7 @@ impl Machine {
         };
         let groups = fs::read_to_string("/proc/self/cgroup").unwrap_or_default();
         let limits = [
-            physical_memory(),
+            meminfo("MemTotal"),
             cgroup_memory(Path::new("/sys/fs/cgroup"), &groups),
         ];
         Self {
@@ -88,13 +89,6 @@ fn state_dir() -> Option<PathBuf> {
     let in_home = std::env::home_dir().map(|home| home.join(".local/state"));
     let base = named.into_iter().chain(in_home).find(|p| p.is_absolute())?;
     Some(base.join("forebay"))
-}
-
-fn physical_memory() -> Option<u64> {
-    let text = fs::read_to_string("/proc/meminfo").ok()?;
-    let total = text.lines().find_map(|l| l.strip_prefix("MemTotal:"))?;
-    let kibibytes: u64 = total.split_whitespace().next()?.parse().ok()?;
-    kibibytes.checked_mul(1024)
 }
 
 /// The tightest limit on the process's cgroup or one above it, in either cgroup version.

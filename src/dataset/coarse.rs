@@ -63,3 +63,22 @@ impl Coarse {
 fn slots(rows: u64) -> u64 {
     rows / ROWS_PER_SLOT + 2
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn any_block_may_be_expected_and_each_is_found_in_its_row() {
+        let starts = [0, 1, 2, 70, 71, 900];
+        let coarse = Coarse::new(starts.len(), 1000, |row| starts[row]);
+        for block in (0..5000).chain([u64::MAX]) {
+            coarse.expect(block, &starts);
+            Coarse::default().expect(block, &starts[..0]);
+        }
+        for block in 0..1000 {
+            let row = starts.partition_point(|&start| start <= block) - 1;
+            assert_eq!(coarse.find(block, |row| starts[row]), row);
+        }
+    }
+}

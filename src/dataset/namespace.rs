@@ -9,7 +9,8 @@ use std::time::Instant;
 use super::Dataset;
 use super::layout::Scheme;
 use super::shards::Shards;
-use super::table::GUARD;
+use super::table::{GUARD, ROW};
+use crate::buffer::NEAR_BYTES;
 use crate::cache::{ObjectIndex, Run, Volume};
 use crate::origin::Body;
 
@@ -114,7 +115,7 @@ impl Volume for Namespace {
     }
 
     #[inline]
-    fn expect(&self, block: u64) {
+    fn expect(&self, block: u64) -> bool {
         let table = &self.dataset.table;
         match &self.content {
             Content::Whole => table.expect(block),
@@ -123,6 +124,7 @@ impl Volume for Namespace {
             }
             Content::Shard(shards, shard) => shards.expect(*shard, block),
         }
+        u64::from(table.objects()) * ROW > NEAR_BYTES as u64
     }
 
     fn is_local(&self, index: ObjectIndex) -> bool {

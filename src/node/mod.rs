@@ -43,7 +43,6 @@ use tokio::runtime::Handle;
 use tokio::sync::{Mutex, Notify};
 use tokio::task::{JoinHandle, spawn_blocking};
 
-pub use crate::stats::Histogram;
 pub use changes::{Addition, Refreshed, Refusal, Removed};
 pub use claims::CatalogStatus;
 pub use cluster::{ClusterStatus, ConfigWatch, Drain, Leaver, MemberState, Ownership};

@@ -1,7 +1,7 @@
 //! One serving core: a pinned glommio executor.
 //!
-//! One of its tasks runs the loops of the target and of NFS, and spins while there are reads and otherwise
-//! sleeps. The others accept connections and deal them out to all the cores.
+//! One of its tasks runs the loops of the target and of NFS, and spins while there are reads
+//! and otherwise sleeps. The others accept connections and deal them out to all the cores.
 
 use std::future::poll_fn;
 use std::io::{self, ErrorKind};

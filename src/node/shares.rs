@@ -32,7 +32,7 @@ impl Shares {
             let tenure = tenure(config, share, &held.sources);
             let directory = config.state_dir.join("shares").join(&share.name);
             let memory = config.budget.shares / config.shares.len() as u64;
-            let share = Share::start_with(
+            let share = Share::start(
                 tenure,
                 share,
                 &environment,

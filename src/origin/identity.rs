@@ -9,7 +9,7 @@ use jiff::Timestamp;
 use jiff::fmt::rfc2822::DateTimePrinter;
 
 use super::http::header;
-use super::retry::Reply;
+use super::resume::Reply;
 use super::{Body, Error, Object, range, text};
 
 /// Starts a stored identity that has a version ID. The ID, a zero byte and the validator follow.

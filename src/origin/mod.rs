@@ -1,7 +1,7 @@
 //! Object stores: listing them, reading the listed bytes or failing, and writing whole objects.
 //!
 //! `s3`, `gcs` and `azure` each know one protocol, and make single attempts. Paging (`listing`),
-//! resumed reads (`retry`), uploads in parts (`upload`) and renewal (`credentials`) are shared.
+//! resumed reads (`resume`), uploads in parts (`upload`) and renewal (`credentials`) are shared.
 //!
 //! A source is opened as an [`Origin`] to read a dataset, a [`Destination`] to pack one, a [`Tree`]
 //! for a share, or [`Registers`] for a catalog. `directory` is all four for local files.
@@ -22,6 +22,7 @@ mod platform;
 mod range;
 mod refusal;
 mod registers;
+mod resume;
 mod retry;
 mod s3;
 mod text;

@@ -5,7 +5,7 @@ use std::ops::Range;
 use http::{HeaderMap, Response, StatusCode};
 
 use super::http::header;
-use super::retry::Reply;
+use super::resume::Reply;
 use super::{Body, Error, text};
 
 /// How much to discard when a store ignores `Range` and sends the whole object. Past this, reading

@@ -32,7 +32,7 @@ const PATIENCE: Duration = Duration::from_secs(60);
 impl Share {
     /// Recovers the share from its journal in `directory`, and goes on with its uploads. It blocks,
     /// but not for the origin. Call [`Self::stop`] before the cache is closed.
-    pub fn start_with(
+    pub fn start(
         tenure: Tenure,
         config: &ShareConfig,
         environment: &Environment,

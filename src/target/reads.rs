@@ -155,7 +155,9 @@ impl Reads {
         };
         for &key in (self.pending.iter().rev()).take(std::mem::take(&mut self.arrivals)) {
             let request = &self.entries[key.into()].request;
-            volume.select(request.namespace).expect(request.block);
+            if !volume.select(request.namespace).expect(request.block) {
+                break;
+            }
         }
         while self.window_used < WINDOW_BLOCKS
             && reader.has_room()

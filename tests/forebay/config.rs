@@ -116,7 +116,7 @@ fn a_fault_is_named_by_file_line_key_and_fix() {
         ("memory = 'lots'", "1: memory", "like \"8GiB\""),
         ("memory = -1", "1: memory", "out of range"),
         ("memory = '64MiB'", "1: memory", "at least 114MiB"),
-        ("cores = [0]\nmemory = '1G'\n[cache]\nram = '1G'", "4: cache.ram", "at least 1138MiB"),
+        ("cores = [0]\nmemory = '1G'\n[cache]\nram = '1G'", "4: cache.ram", "at least 1139MiB"),
         ("cores = 4", "1: cores", "like [2, 3]"),
         ("cores = []", "1: cores", "name a CPU"),
         ("cores = [\n1,\n5]", "3: cores[1]", "choose from 0-3,8-9"),

@@ -11,6 +11,7 @@ use std::time::{Duration, Instant};
 use forebay::internals::node::{DatasetStatus, Status};
 pub use rustix::process::Signal;
 use rustix::process::{Pid, kill_process};
+use socket2::{Domain, Socket, Type};
 use tempfile::TempDir;
 
 /// Reached only by a test that fails, so it allows for a very busy machine.
@@ -155,6 +156,8 @@ pub struct Server {
     /// What the next start puts in the config.
     pub settings: String,
     home: TempDir,
+    /// Bound to that port and not listening, so that nothing else is given it during a restart.
+    _port: Socket,
 }
 
 impl Server {
@@ -171,13 +174,18 @@ impl Server {
     /// As [`Self::start`], but waits only until the ports are open.
     pub fn spawn(settings: &str) -> Self {
         let home = scratch();
-        let (process, admin, tcp) = launch(home.path(), settings, ANY, &[]);
+        let port = Socket::new(Domain::IPV4, Type::STREAM, None).unwrap();
+        port.set_reuse_address(true).unwrap();
+        port.bind(&ANY.into()).unwrap();
+        let tcp = port.local_addr().unwrap().as_socket().unwrap();
+        let (process, admin, tcp) = launch(home.path(), settings, tcp, &[]);
         Self {
             process,
             admin,
             tcp,
             settings: settings.into(),
             home,
+            _port: port,
         }
     }
 

@@ -3,7 +3,7 @@
 use prometheus::TextEncoder;
 use prometheus::proto::{self, LabelPair, Metric, MetricFamily, MetricType};
 
-use crate::node::Histogram;
+use crate::stats::Histogram;
 
 #[derive(Default)]
 pub struct Page(pub String);

@@ -6,7 +6,8 @@ use std::hash::Hash;
 use serde::{Deserialize, Serialize};
 
 use crate::cache::DriveStatus;
-use crate::node::{CoreMetrics, DatasetMetrics, Histogram, HostMetrics, Metrics};
+use crate::node::{CoreMetrics, DatasetMetrics, HostMetrics, Metrics};
+use crate::stats::Histogram;
 
 /// Counts are for a second, and latencies in seconds. What no read has measured is None.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]

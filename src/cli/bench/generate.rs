@@ -27,7 +27,8 @@ pub fn run(root: &Path, files: usize, size: u64, seed: u64) -> anyhow::Result<()
         bail!("the files take {total} and {root:?} has {free} free; lower --generate");
     }
     write(root, files, size, seed).with_context(failed)?;
-    output::print(format!("wrote {files} files, {}\n", output::size(total)))
+    let files = output::counted(files as u64, "file");
+    output::print(format!("wrote {files}, {}\n", output::size(total)))
 }
 
 fn write(root: &Path, files: usize, size: u64, seed: u64) -> io::Result<()> {

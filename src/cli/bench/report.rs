@@ -102,7 +102,8 @@ impl Report {
             "{}, accelerators {}, readers {} each, seed {}",
             self.shape, self.accelerators, self.readers, self.seed
         );
-        let data = format!("{} files, {}", self.files, output::size(self.bytes));
+        let files = output::counted(self.files as u64, "file");
+        let data = format!("{files}, {}", output::size(self.bytes));
         let mut head = vec![["workload".to_owned(), job], ["dataset".to_owned(), data]];
         if let Some(mean) = self.utilisation_percent {
             let verdict = match self.passed {

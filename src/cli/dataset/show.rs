@@ -1,6 +1,6 @@
 //! What `forebay dataset` prints for people.
 
-use crate::cli::output::{headed, section, size};
+use crate::cli::output::{counted, headed, section, size};
 use crate::node::{DatasetInfo, DatasetState, Refreshed, Removed, VersionInfo};
 
 pub fn added(name: &str, version: Option<&Refreshed>) -> String {
@@ -102,11 +102,9 @@ pub fn versions(versions: &[VersionInfo]) -> String {
 }
 
 fn summary(it: &Refreshed) -> String {
-    let (name, version, files, bytes, nqn) = (&it.name, &it.version, it.files, it.bytes, &it.nqn);
-    format!(
-        "{name}@{version}, {files} files, {}\nNQN {nqn}\n",
-        size(bytes)
-    )
+    let (name, version, bytes, nqn) = (&it.name, &it.version, it.bytes, &it.nqn);
+    let files = counted(it.files, "file");
+    format!("{name}@{version}, {files}, {}\nNQN {nqn}\n", size(bytes))
 }
 
 fn notes<'a>(errors: impl Iterator<Item = (&'a String, &'a Option<String>)>) -> String {

@@ -282,8 +282,8 @@ impl Follower {
         let dissent = Vec::from_iter(others).join(", and ");
         if !dissent.is_empty() && dissent != progress.dissent {
             tracing::warn!(
-                "{} is {} here, but {dissent}, so hosts cannot fail over between them; give all \
-                 nodes the same source, endpoint, format and shards",
+                "{} is {} here, but {dissent}, so each group has its own current version; give \
+                 all nodes the same source, endpoint, format and shards",
                 self.slot.name,
                 self.settings
             );

@@ -1,3 +1,5 @@
+//! PDUs that are encoded, parsed and damaged.
+
 use super::encode::{self, C2hData, H2cData};
 use super::*;
 use crate::nvme::{Command, Completion, Status};

@@ -24,7 +24,7 @@ use super::credentials::Credentials;
 use super::http::{Client, head, unsendable};
 use super::identity::Identity;
 use super::refusal::{Failure, Refusal};
-use super::retry::{self, Fetch, Meter, Reply};
+use super::resume::{self, Fetch, Meter, Reply};
 use super::{
     Body, Environment, Error, Listing, Object, ObjectId, Origin, Traffic, endpoint, listing,
     platform, text,
@@ -147,7 +147,7 @@ impl Origin for Container {
     }
 
     fn read(self: Arc<Self>, object: Object, range: Range<u64>, deadline: Instant) -> Body {
-        retry::read(self, object, range, deadline)
+        resume::read(self, object, range, deadline)
     }
 
     fn traffic(&self) -> Traffic {

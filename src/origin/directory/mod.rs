@@ -20,7 +20,7 @@ use bytes::Bytes;
 use futures_util::{StreamExt, TryStreamExt, stream};
 use rustix::fs::{CWD, Mode, OFlags, openat};
 
-use super::retry::{self, Fetch, Meter, Reply};
+use super::resume::{self, Fetch, Meter, Reply};
 use super::{Body, Environment, Error, Listing, Object, ObjectId, Origin, Traffic, text};
 pub use registers::Files;
 use walk::Walk;
@@ -104,7 +104,7 @@ impl Origin for Directory {
     }
 
     fn read(self: Arc<Self>, object: Object, range: Range<u64>, deadline: Instant) -> Body {
-        retry::read(self, object, range, deadline)
+        resume::read(self, object, range, deadline)
     }
 
     fn traffic(&self) -> Traffic {

@@ -9,7 +9,7 @@ use http::{HeaderMap, Request, StatusCode};
 use super::Bucket;
 use crate::origin::http::header;
 use crate::origin::refusal::Failure;
-use crate::origin::retry::{Fetch, Meter, Reply};
+use crate::origin::resume::{Fetch, Meter, Reply};
 use crate::origin::{Error, Object, range, text};
 
 impl Fetch for Bucket {

@@ -18,7 +18,7 @@ use self::credentials::Google;
 use super::credentials::Credentials;
 use super::http::{Client, head};
 use super::refusal::{Advice, Failure, Refusal};
-use super::retry::{self, Meter};
+use super::resume::{self, Meter};
 use super::{
     Body, Environment, Error, Listing, Object, ObjectId, Origin, Traffic, endpoint, listing,
     platform, text,
@@ -132,7 +132,7 @@ impl Origin for Bucket {
     }
 
     fn read(self: Arc<Self>, object: Object, range: Range<u64>, deadline: Instant) -> Body {
-        retry::read(self, object, range, deadline)
+        resume::read(self, object, range, deadline)
     }
 
     fn traffic(&self) -> Traffic {

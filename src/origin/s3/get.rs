@@ -6,7 +6,7 @@ use bytes::Bytes;
 
 use super::{Bucket, list};
 use crate::origin::identity::Identity;
-use crate::origin::retry::{Fetch, Meter, Reply};
+use crate::origin::resume::{Fetch, Meter, Reply};
 use crate::origin::{Error, Object, text};
 
 impl Fetch for Bucket {

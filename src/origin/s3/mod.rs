@@ -28,7 +28,7 @@ use super::credentials::Credentials;
 use super::http::{Client, head, unsendable};
 use super::identity::Identity;
 use super::refusal::{Failure, Refusal};
-use super::retry::{self, Meter};
+use super::resume::{self, Meter};
 use super::{
     Body, Environment, Error, Listing, Object, ObjectId, Origin, Traffic, endpoint, listing,
     platform,
@@ -171,7 +171,7 @@ impl Origin for Bucket {
     }
 
     fn read(self: Arc<Self>, object: Object, range: Range<u64>, deadline: Instant) -> Body {
-        retry::read(self, object, range, deadline)
+        resume::read(self, object, range, deadline)
     }
 
     fn traffic(&self) -> Traffic {

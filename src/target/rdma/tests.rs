@@ -369,6 +369,7 @@ fn hits_allocate_nothing_even_on_a_new_queue_that_is_kept_full() {
         // The completion of the last batch comes only after the host has reused its places.
         session.retire(last_work, reader);
         session.start_reads(reader, 0);
+        reader.poll();
         while let Some((tag, news)) = reader.next_event() {
             session.hear(Tag::from(tag).read, news, reader, now);
         }

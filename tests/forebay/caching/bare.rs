@@ -202,6 +202,8 @@ impl Bare {
         let volume = host.or_insert_with(|| LocalVolume::new(model.clone()));
         let count = (blocks.end - blocks.start) as u32;
         let id = running.readers[core].start(volume, blocks.start, count, tag);
+        // As a reactor does in the same pass, whatever the other core is doing.
+        running.readers[core].poll();
         running.in_flight.insert(tag, (id, model.clone(), blocks));
     }
 

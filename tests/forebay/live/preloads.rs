@@ -192,7 +192,10 @@ fn a_pin_that_cannot_fit_is_refused_with_the_numbers() {
     assert_eq!(fetched(&origin), ["a/file"]);
 
     run(&server, "dataset remove a");
-    assert_has(&run(&server, "preload b --pin --wait"), &["Pinned 1 files"]);
+    assert_has(
+        &run(&server, "preload b --pin --wait"),
+        &["Pinned 1 file of"],
+    );
 }
 
 #[test]

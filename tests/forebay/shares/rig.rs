@@ -238,7 +238,7 @@ impl Setup {
         let mut variables = ENVIRONMENT;
         [variables[0].1, variables[1].1] = self.keys;
         let (environment, state) = (variables.into_iter().collect(), self.home.join("share"));
-        let share = Share::start_with(
+        let share = Share::start(
             Held,
             &config,
             &environment,
@@ -285,7 +285,7 @@ impl Rig {
         };
         let environment = ENVIRONMENT.into_iter().collect();
         let handle = self.runtime.as_ref().unwrap().handle();
-        let other = Share::start_with(
+        let other = Share::start(
             Held,
             &config,
             &environment,
