@@ -215,6 +215,14 @@ impl Reservation {
         (cells.zip(crc::of_blocks(&self))).for_each(|(cell, crc)| cell.store(crc, Relaxed));
         self.0
     }
+
+    /// Publishes a copy, with the original's CRCs: new ones would vouch for a block that went bad.
+    pub fn publish_copy(mut self, original: &Shared) -> Shared {
+        self.copy_from_slice(original);
+        let cells = self.0.arena.crcs(self.0.span).iter();
+        (cells.zip(original.crcs())).for_each(|(cell, crc)| cell.store(crc, Relaxed));
+        self.0
+    }
 }
 
 impl Deref for Reservation {
@@ -414,6 +422,12 @@ mod tests {
         assert_eq!(Vec::from_iter(shared.crcs()), right);
         let pinned = arena.pins(0).unwrap().pin(shared.span().narrow(1..3));
         assert_eq!(Vec::from_iter(pinned.unwrap().crcs()), right[1..3]);
+
+        let copy = appender.reserve(4).unwrap().publish_copy(&shared);
+        assert!(copy[..] == shared[..] && copy.crcs().eq(right.clone()));
+        let buffer = crate::buffer::Pool::new(4 * BLOCK).unwrap().take(4);
+        let copy = buffer.unwrap().copy(&shared);
+        assert!(copy[..] == shared[..] && copy.crcs().eq(right));
     }
 
     #[test]

@@ -6,7 +6,7 @@ use std::ops::{Deref, DerefMut};
 use std::ptr::NonNull;
 use std::rc::Rc;
 
-use super::{BLOCK, Region, crc};
+use super::{BLOCK, Region, Shared, crc};
 
 /// Blocks that one word of the free map stands for.
 const WORD: usize = u64::BITS as usize;
@@ -137,6 +137,13 @@ impl Buffer {
     #[inline]
     pub fn sum(self) -> Summed {
         (self.crcs().iter().zip(crc::of_blocks(&self))).for_each(|(cell, crc)| cell.set(crc));
+        Summed(self)
+    }
+
+    /// Becomes a copy, with the original's CRCs.
+    pub fn copy(mut self, original: &Shared) -> Summed {
+        self.copy_from_slice(original);
+        (self.crcs().iter().zip(original.crcs())).for_each(|(cell, crc)| cell.set(crc));
         Summed(self)
     }
 

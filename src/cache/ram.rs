@@ -199,9 +199,7 @@ impl RamTier {
         let Span { slot, blocks, .. } = data.span();
         let mut kept = data.clone();
         if !self.space().confirm(slot, intent) {
-            let mut reservation = self.reserve_kept(blocks, account, intent)?;
-            reservation.copy_from_slice(data);
-            kept = reservation.publish();
+            kept = (self.reserve_kept(blocks, account, intent)?).publish_copy(data);
             self.space().subtract(slot, blocks);
         }
         self.insert(key, &kept);

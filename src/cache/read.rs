@@ -159,11 +159,8 @@ impl Part {
     pub fn shed(&mut self, kept: &Pool) {
         self.state = match &self.state {
             State::Ready(Data::Fetched(bytes)) => {
-                kept.take(self.blocks.into())
-                    .map_or(State::Wanted, |mut copy| {
-                        copy.copy_from_slice(bytes);
-                        State::Ready(Data::Kept(copy.sum()))
-                    })
+                let room = kept.take(self.blocks.into());
+                room.map_or(State::Wanted, |it| State::Ready(Data::Kept(it.copy(bytes))))
             }
             State::Ready(Data::Pinned(_) | Data::Read(_)) => State::Wanted,
             _ => return,
