@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use super::output::{print, size, table};
 use super::settings::resolve_file;
 use crate::cluster::owners;
-use crate::config::{ClusterConfig, DatasetConfig, Eviction, Machine, Source};
+use crate::config::{ClusterConfig, DatasetConfig, Eviction, Format, Machine, Source};
 use crate::node::Plan;
 
 #[derive(clap::Args)]
@@ -43,6 +43,12 @@ pub fn run(args: Args) -> anyhow::Result<()> {
         row("listen.nfs", address.to_string());
     }
     row("listen.admin", config.listen.admin.to_string());
+    if !config.listen.nfs.is_empty() {
+        let clients = Vec::from_iter(config.nfs.clients.iter().map(ToString::to_string));
+        let clients = (!clients.is_empty()).then(|| clients.join(", "));
+        row("nfs.clients", clients.unwrap_or("loopback only".into()));
+    }
+    row("auth.required", config.access.required.to_string());
     for host in &config.access.hosts {
         let keys = match (&host.key_file, &host.node_key_file) {
             (None, _) => "no key",
@@ -106,6 +112,7 @@ fn source(dataset: &DatasetConfig) -> String {
         parts.extend(bucket.anonymous.then(|| "anonymous".into()));
         parts.extend(bucket.version_ids.then(|| "version IDs".into()));
     }
+    parts.extend((dataset.format == Format::Raw).then(|| "raw".into()));
     parts.extend((dataset.hosts.as_ref()).map(|hosts| format!("only for {}", hosts.join(" "))));
     parts.join(", ")
 }

@@ -17,7 +17,7 @@ const HEADING: &str = "This host";
 #[derive(Clone, Debug, Default, clap::Args)]
 #[group(skip)]
 pub(super) struct Identity {
-    /// Connect under this NQN [default: the one in /etc/nvme/hostnqn, if there is one]
+    /// Connect under this NQN [default: the one in /etc/nvme/hostnqn, or else a generated one]
     #[arg(long, value_name = "NQN", help_heading = HEADING)]
     pub host_nqn: Option<String>,
     /// The key to prove, if the node asks for one [default: /etc/forebay/host.key]

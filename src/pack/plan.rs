@@ -222,8 +222,8 @@ impl Shuffle {
         cutter.end_sample()?;
         if let Some((example, count)) = self.strays {
             tracing::warn!(
-                "{count} files, such as {example}, are not named SAMPLE.EXTENSION; they are packed, \
-                 but WebDataset readers skip or misread them"
+                "files that are not named SAMPLE.EXTENSION are packed, but WebDataset readers skip \
+                 or misread them: {count} in all, such as {example}"
             );
         }
         let sum =

@@ -66,6 +66,18 @@ fn check_shows_the_settings_and_creates_nothing() {
 }
 
 #[test]
+fn check_shows_who_may_read_and_which_dataset_is_raw() {
+    let home = scratch();
+    let settings = "dataset.a = { source = 's3://b/disk', format = 'raw' }\n\
+                    [nfs]\nclients = ['192.0.2.0/24']";
+    let config = write_config(home.path(), settings, ANY, ANY);
+    let shown = Process::run(&mut with_config("check", &config), 0).stdout();
+    let shown = Vec::from_iter(shown.split_whitespace()).join(" ");
+    assert_has(&shown, &["auth.required false", "nfs.clients 192.0.2.0/24"]);
+    assert_has(&shown, &["s3://b/disk, raw"]);
+}
+
+#[test]
 fn a_bad_or_missing_config_exits_with_2_from_every_command() {
     let home = scratch();
     let config = write_config(home.path(), "memroy = 1", ANY, ANY);

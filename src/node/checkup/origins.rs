@@ -65,7 +65,9 @@ async fn probe(origin: Arc<dyn Origin>, deadline: Instant) -> Result<(Level, Str
     let listed = format!("listed {location} in {took:.0?}");
     let mut failure = None;
     for object in objects {
-        let (key, range) = (quoted(&object.key), 0..object.size.min(BYTES));
+        // A raw dataset's one object is its location, and has no key below that.
+        let key = (!object.key.is_empty()).then(|| quoted(&object.key));
+        let (key, range) = (key.unwrap_or("it".into()), 0..object.size.min(BYTES));
         let started = Instant::now();
         let body = origin.clone().read(object, range, deadline);
         match body.try_for_each(async |_| Ok(())).await {
