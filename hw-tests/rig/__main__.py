@@ -20,7 +20,7 @@ import suites
 from harness.process import Failure, unwind_on_sigterm
 from rig.context import Rig, Tally
 from rig.fixtures import Fixtures
-from rig.guest import Guest, emulator_crashed
+from rig.guest import Guest, emulator_crashed, panicked_booting
 
 KERNELS = ["6.1", "6.12"]
 BOOTS = 3
@@ -52,12 +52,14 @@ def boot(kernel: str, modules: list[ModuleType], fixtures: Fixtures, tally: Tall
 
 
 def run(kernel: str, modules: list[ModuleType], fixtures: Fixtures, tally: Tally) -> None:
-    """A boot is made again if the emulator crashed, and once if it may have stood still."""
+    """A boot is made again if it or the emulator crashed, and once if it may have stood still."""
     for left in reversed(range(BOOTS)):
         attempt = Tally()
         home = boot(kernel, modules, fixtures, attempt)
         if left and attempt.failed and emulator_crashed(home):
             why = "QEMU crashed"
+        elif left and attempt.failed and panicked_booting(home):
+            why = "the kernel panicked as it booted"
         elif left == BOOTS - 1 and 0 < attempt.after_stalls == len(attempt.failed):
             why = "a keep-alive timed out"
         else:

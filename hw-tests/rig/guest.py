@@ -28,6 +28,14 @@ def emulator_crashed(home: Path) -> bool:
     return log.exists() and b"guest: QEMU crashed" in log.read_bytes()
 
 
+def panicked_booting(home: Path) -> bool:
+    """Whether the kernel died before any test could run, as it may when it patches its own code
+    while another emulated CPU runs it."""
+    console = home / "console.log"
+    has_panicked = console.exists() and b"Kernel panic" in console.read_bytes()
+    return has_panicked and not (home / "booted").exists()
+
+
 class Guest:
     def __init__(self, kernel: str, home: Path, options: list[str]) -> None:
         self.kernel = kernel
@@ -45,6 +53,7 @@ class Guest:
             with listener.accept()[0] as agent:
                 agent.settimeout(COMMAND_SECONDS)
                 self._agent = agent.makefile("rwb")
+        (home / "booted").touch()
 
     def close(self) -> None:
         with suppress(OSError):
