@@ -33,11 +33,13 @@ def metrics(workload: Workload, sample: Sample) -> dict[str, float]:
 def figures(result: Result) -> Iterator[Figure]:
     ours = next(iter(result.samples.values()))
     for metric in metrics(result.workload, ours[0]):
-        base = median(metrics(result.workload, sample)[metric] for sample in ours)
+        bases = [metrics(result.workload, sample)[metric] for sample in ours]
         for name, samples in result.samples.items():
             values = [metrics(result.workload, sample)[metric] for sample in samples]
             middle = median(values)
-            ratio = middle / base if result.workload.latency_bound else base / middle
+            # Round by round: two medians may come from moments when the machine's speed differed.
+            pairs = (values, bases) if result.workload.latency_bound else (bases, values)
+            ratio = median(above / below for above, below in zip(*pairs, strict=True))
             cpu = median(sample.cpu for sample in samples)
             cost = median(sample.cpu * 1e6 / sample.iops for sample in samples)
             busy = median(sample.busy_us for sample in samples)

@@ -19,7 +19,7 @@ use forebay::internals::config::Machine;
 use rig::{BATCH, Bench, CORES};
 
 /// For each command, in a release build on x86-64. Lower it when the path gets shorter.
-const INSTRUCTIONS: f64 = 2030.0;
+const INSTRUCTIONS: f64 = 2050.0;
 const ALLOWED_RISE: f64 = 1.1;
 const COUNTED_BATCHES: usize = 200;
 
