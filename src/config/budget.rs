@@ -71,7 +71,7 @@ impl Budget {
         let staging = (shared / 16).clamp(24 * MIB, 2048 * MIB);
         let fetches = (shared / 16).clamp(12 * MIB, 2048 * MIB);
         let more_buffers = (shared / 16 / cores).min(60 * MIB) / MIB * MIB;
-        let connections = (shared / 16).min(1024 * MIB);
+        let connections = (shared / 14).min(1024 * MIB);
         let tables =
             shared - staging - crcs(staging) - fetches - more_buffers * cores - connections;
         Ok(Self {

@@ -70,9 +70,10 @@ pub const BATCH_BLOCKS: RangeInclusive<u32> = 64..=512;
 /// The reads in one send: a full queue of Linux's. Each halving costs small reads 3 to 12%.
 pub const BATCH_READS: usize = 128;
 /// What a connection is reckoned to take when `memory` is turned into a number of connections.
-/// An I/O queue of 128 entries, which is what Linux asks for, takes about this. A deeper one takes
-/// more once it is filled, and an admin queue far less.
-pub const CONNECTION_BYTES: usize = 20 << 10;
+/// An I/O queue of 128 entries, which is what Linux asks for, takes about 20 KiB, and a deeper one
+/// more once it is filled. An admin queue takes far less, and on a node that is full, rationing has
+/// made two connections in five admin queues.
+pub const CONNECTION_BYTES: usize = 14 << 10;
 /// Replies that a host may leave unread while it sends more commands.
 pub const UNREAD_REPLIES: usize = 4 << 20;
 /// So much of that is within [`CONNECTION_BYTES`], and is allowed whatever other hosts leave unread.
