@@ -80,7 +80,8 @@ fn a_host_that_sends_commands_and_reads_no_reply_is_dropped() {
 fn a_host_may_not_queue_more_logs_than_its_core_has_memory_for() {
     // Together they are within what one connection may leave unread on a large node.
     const LOGS: usize = 60;
-    let mut served = warm();
+    // This one keeps under 3.5 MiB for all unread replies.
+    let mut served = Served::start("memory = '146MiB'\ncache.ram = '0'\n", [("a", 4 * MIB)]);
     let request = LogRequest {
         log: log::SUPPORTED,
         len: 64 << 10,
