@@ -33,6 +33,8 @@ impl Catalog {
                 "the catalog has no claim for a {what} {name:?}; `forebay catalog show` lists them"
             )));
         }
+        let longest = humantime::format_duration(wait);
+        tracing::info!("waiting up to {longest} for a sign of life");
         let deadline = tokio::time::Instant::now() + wait;
         while tokio::time::Instant::now() < deadline && self.claims().await?.is_doubted(holding) {
             tokio::time::sleep(Duration::from_millis(250)).await;

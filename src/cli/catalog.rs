@@ -64,10 +64,6 @@ pub fn run(args: Args) -> anyhow::Result<()> {
             Command::Release { share, taking } => (Holding::Share(share), taking, "Released share"),
         };
         let catalog = open(&taking.place.config)?;
-        if is_claimed(&catalog.claims().await?, holding) {
-            let wait = humantime::format_duration(taking.wait);
-            tracing::info!("waiting up to {wait} for a sign of life");
-        }
         catalog.revoke(holding, taking.wait).await?;
         let (Holding::Node(name) | Holding::Share(name)) = holding;
         print(format!("{done} {name}.\n"))
@@ -81,13 +77,6 @@ fn open(path: &Path) -> anyhow::Result<Arc<Catalog>> {
         )));
     };
     Ok(Catalog::open(&cluster, &Environment::of_process()))
-}
-
-fn is_claimed(claims: &Claims, holding: Holding<'_>) -> bool {
-    match holding {
-        Holding::Node(node) => claims.nodes.contains_key(node),
-        Holding::Share(name) => claims.shares.values().any(|claim| claim.name == name),
-    }
 }
 
 fn show(claims: &Claims) -> String {
