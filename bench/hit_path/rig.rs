@@ -9,7 +9,7 @@ use forebay::internals::cache::{Cache, LocalVolume, Progress, Reader, Volume};
 use forebay::internals::config::{Budget, DriveConfig, Roster, Source};
 use forebay::internals::dataset::{Dataset, OpenOptions};
 use forebay::internals::nvme::fabrics::{ANY_CONTROLLER, Connect, ConnectData, Fabrics};
-use forebay::internals::nvme::register::{CC, Configuration};
+use forebay::internals::nvme::register::Configuration;
 use forebay::internals::nvme::tcp::{Digests, encode};
 use forebay::internals::nvme::{Command, Sgl, Text};
 use forebay::internals::origin;
@@ -95,11 +95,7 @@ impl Bench {
         let mut reader = Reader::new(&self.cache, number, Waker::noop().clone()).unwrap();
         self.warm(&mut reader);
         let (mut admin, controller) = self.connect(number, &mut reader, 0, ANY_CONTROLLER);
-        let enable = Fabrics::PropertySet {
-            offset: CC,
-            wide: false,
-            value: Configuration::ENABLED.0.into(),
-        };
+        let enable = Fabrics::configure(Configuration::ENABLED);
         run(&mut admin, &mut reader, enable.command(), &[]);
         let (mut queue, _) = self.connect(number, &mut reader, 1, controller);
         for block in DATA..DATA + self.blocks {

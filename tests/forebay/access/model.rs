@@ -7,7 +7,7 @@ use forebay::internals::auth::{self, Group, Hash, Key, Keys, Names, Suite};
 use forebay::internals::config::{Access, HostConfig};
 use forebay::internals::nvme::auth::{BUFFER_LEN, Message, Reason, Reply};
 use forebay::internals::nvme::fabrics::{ANY_CONTROLLER, Connect, ConnectData, Fabrics};
-use forebay::internals::nvme::register::{self, Configuration};
+use forebay::internals::nvme::register::Configuration;
 use forebay::internals::nvme::{Command as Nvme, Sgl, Status, Text};
 use forebay::internals::target::limits::{KEY_CHECKS, SETUP_TIMEOUT};
 use forebay::internals::target::{Action, Closed, Link, QueuePair, Subsystem, Target, Transport};
@@ -151,11 +151,7 @@ impl Bench {
     }
 
     fn enable(&self, admin: &mut QueuePair) -> Status {
-        let set = Fabrics::PropertySet {
-            offset: register::CC,
-            wide: false,
-            value: Configuration::ENABLED.0.into(),
-        };
+        let set = Fabrics::configure(Configuration::ENABLED);
         self.run(admin, set.command(), &[])
     }
 }
